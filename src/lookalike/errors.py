@@ -1,0 +1,19 @@
+"""Failures that users are meant to read. Each says what was expected, what was found and what to do."""
+
+
+class LookalikeError(Exception):
+    """The command could not finish."""
+
+    exit_status = 1
+
+
+class UsageError(LookalikeError):
+    """The arguments or settings ask for something that can't be done."""
+
+    exit_status = 2
+
+
+class RefusedError(LookalikeError):
+    """The gate refused a candidate."""
+
+    exit_status = 3

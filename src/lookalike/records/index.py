@@ -1,0 +1,42 @@
+"""What a version says about its index."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["flat", "ivf", "ivfpq", "hnsw"]
+
+
+@dataclass(frozen=True)
+class IndexFile:
+    """One FAISS file. Its id `i` is row `first_row + i` of `items.parquet`."""
+
+    name: str
+    first_row: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One search setting that tuning tried."""
+
+    search: dict[str, int]
+    recall: float
+    query_ms: float
+
+
+@dataclass(frozen=True)
+class IndexInfo:
+    kind: Kind
+    factory: str
+    why: str
+    count: int
+    dim: int
+    files: list[IndexFile]
+    search: dict[str, int]
+    trials: list[Trial]
+    file_bytes: int
+    resident_bytes: int
+    query_ms: float
+    faiss_version: str
+    encoded: int
+    """How many vectors this build encoded; the rest were carried over from the version before."""

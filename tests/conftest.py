@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Before anything imports Prefect, Ray, the hub or an S3 client: tests talk to nothing but their own loopback servers.
+for name in [name for name in os.environ if name.startswith(("LOOKALIKE_", "PREFECT_", "AWS_"))]:
+    del os.environ[name]
+os.environ.update(
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    DO_NOT_TRACK="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_OFFLINE="1",
+)
+
+pytest_plugins = ["tests.support.servers", "tests.support.models"]
+
+
+def _folder_from(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to run this test")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """Outside data: a folder that holds `formats/`, `grocery/` and `photos/`."""
+    return _folder_from("TEST_DATA_DIR")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """A folder that holds facebook/dinov2-small."""
+    return _folder_from("TEST_MODEL_DIR")
