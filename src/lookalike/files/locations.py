@@ -1,0 +1,76 @@
+"""Locations are strings: absolute local paths, or URLs. Only in HTTP URLs do `?`, `#` and `%` mean anything."""
+
+import posixpath
+import re
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+# These patterns suit both `re` and RE2, so that whole columns are cleaned by the same rules as single URLs.
+URL = r"^[A-Za-z][A-Za-z0-9+.-]+(?:::[A-Za-z][A-Za-z0-9+.-]+)*://"
+HTTP = r"(?i)^https?://"
+# Outside HTTP a bare name before the @ is no secret: Azure puts the container there.
+USERINFO = r"(?i)(https?://)[^/?#\s]*@|(://)[^/:\s]*:[^/\s]*@"
+SIGNED = r"(?i)&(?:x-(?:amz|goog|oss)-signature|signature|sig)="
+SECRET = (
+    r"(?i)&(?:x-(?:amz|goog)-[a-z0-9-]*|x-oss-(?:signature[a-z-]*|credential|date|expires|security-token)"
+    r"|[a-z_.-]*(?:token|signature|secret|password|passwd|credentials?|api[_-]?key|access[_-]?key(?:[_-]?id)?)_*"
+    r"|sig|sign|hmac|jwt|auth|auth[_-]?key|authorization|pwd|expires?|expiry|exp|policy|key-pair-id|keyname"
+    r"|googleaccessid|hdnts|hdnea|session[_-]?id|q-(?:ak|sign-time|key-time))=[^&]*"
+)
+# Short names also identify images (`key=7`, `s=200`), so these count only with a long, opaque value.
+OPAQUE = r"(?i)&(?:key=[a-z0-9_-]{20,}|s=[a-f0-9]{32,})(&|$)"
+# The rest of an Azure signature, dropped only beside `sig`.
+SIGNATURE_PARTS = r"&(?:s[eprstvi]|sip|spr|srt|sdd|ses|scid|s[au]oid|sk(?:oid|tid|[tesv]))=[^&]*"
+
+
+def is_local(location: str) -> bool:
+    return not re.match(URL, location)
+
+
+def is_http(location: str) -> bool:
+    return bool(re.match(HTTP, location))
+
+
+def is_s3(location: str) -> bool:
+    return location.startswith(("s3://", "s3a://"))
+
+
+def absolute(location: str | Path) -> str:
+    """The one spelling of what a user typed: paths and file:// URLs become absolute paths."""
+    location = str(location)
+    if location.lower().startswith("file://"):
+        location = unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", location))
+    if is_local(location):
+        return posixpath.normpath(Path(location).expanduser().absolute())
+    scheme, rest = location.split("://", 1)
+    return f"{scheme.lower()}://{rest if is_http(location) else rest.rstrip('/')}"
+
+
+def join(base: str, *names: str) -> str:
+    """Append literal names to a location. An HTTP base keeps its query string."""
+    if is_http(base):
+        url = urlsplit(base)
+        return url._replace(path="/".join([url.path.rstrip("/"), *map(quote, names)])).geturl()
+    return "/".join([base.removesuffix("/"), *names]) if names else base
+
+
+def public_uri(address: str) -> str:
+    """The address without credentials or signature parameters, so that it survives being signed again."""
+    if is_local(address):
+        return address
+    head, _, query = address.partition("?") if is_http(address) else (address, "", "")
+    query = _public_query(query)
+    return re.sub(USERINFO, r"\1\2", head) + ("?" + query if query else "")
+
+
+def redact(text: str) -> str:
+    """Take the secrets out of every URL in a text, also one whose scheme and host were left off."""
+    text = re.sub(USERINFO, r"\1\2", text)
+    return re.sub(r"\?([^\s\"'<>]*=[^\s\"'<>]*)", lambda found: f"?{_public_query(found[1])}".rstrip("?"), text)
+
+
+def _public_query(query: str) -> str:
+    query = "&" + query
+    if "&sig=" in query:
+        query = re.sub(SIGNATURE_PARTS, "", query)
+    return re.sub(OPAQUE, r"\1", re.sub(SECRET, "", query))[1:]

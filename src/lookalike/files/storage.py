@@ -1,0 +1,136 @@
+"""Files by location: local, on S3, on any fsspec file system and, for reading, on a web server.
+
+Names are literal, never patterns. Nothing is cached. A missing file is a FileNotFoundError.
+"""
+
+import io
+import uuid
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import BinaryIO
+
+from lookalike.files import s3
+from lookalike.files.backend import TEMPORARY, Backend, Entry
+from lookalike.files.local import Local, whole_file
+from lookalike.files.locations import is_http, is_local, is_s3, join
+from lookalike.files.retry import is_transient as is_transient
+from lookalike.files.retry import pause, retried
+
+
+def backend_for(location: str) -> Backend:
+    if is_local(location):
+        return Local()
+    if is_s3(location):
+        return s3.connect()
+    if is_http(location):
+        from lookalike.files.web import Web
+
+        return Web()
+    from lookalike.files.generic import Generic
+
+    return Generic()
+
+
+def read_bytes(location: str) -> bytes:
+    return retried(lambda: b"".join(backend_for(location).stream(location)))
+
+
+def write_bytes(location: str, data: bytes) -> None:
+    """Write whole or not at all, durably, making parent folders."""
+    backend_for(location).write(location, io.BytesIO(data))
+
+
+def create_bytes(location: str, data: bytes) -> None:
+    """Like `write_bytes`, but of several writers one wins and the others get FileExistsError."""
+    backend_for(location).write(location, io.BytesIO(data), create=True)
+
+
+def exists(location: str) -> bool:
+    """Whether there is a file at the location."""
+    if is_local(location):
+        return Path(location).exists()
+    try:
+        retried(lambda: backend_for(location).size(location))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def open_read(location: str) -> BinaryIO:
+    return backend_for(location).open(location)
+
+
+def stream(location: str, offset: int = 0) -> Iterator[bytes]:
+    """The bytes from `offset` on. A broken transfer carries on where it stopped, so the file must not change."""
+    failures = 0
+    while True:
+        try:
+            for chunk in backend_for(location).stream(location, offset):
+                offset += len(chunk)
+                yield chunk
+            return
+        except Exception as error:
+            failures += 1
+            pause(error, failures)
+
+
+def upload(path: Path, location: str, *, move: bool = False) -> None:
+    """Write a local file whole or not at all. With `move`, the file may be consumed."""
+    backend_for(location).upload(path, location, move=move)
+
+
+def download(location: str, path: Path, backend: Backend | None = None) -> None:
+    def attempt() -> None:
+        with whole_file(path) as file:
+            (backend or backend_for(location)).download(location, file)
+
+    retried(attempt)
+
+
+def copy(source: str, target: str) -> None:
+    """Copy a file that never changes: by a hard link, or on the server, where that is possible."""
+    backend = backend_for(target)
+    if type(backend) is type(backend_for(source)):
+        backend.copy(source, target)
+    elif is_local(target):
+        download(source, Path(target))
+    else:
+        with open_read(source) as file:
+            backend.write(target, file)
+
+
+def local_copy(location: str, scratch: Path) -> Path:
+    """The file itself if it is local, else a download of it in `scratch`."""
+    if is_local(location):
+        Path(location).stat()
+        return Path(location)
+    path = scratch / uuid.uuid4().hex
+    download(location, path)
+    return path
+
+
+def list_files(prefix: str) -> list[Entry]:
+    """Every whole file below a prefix, sorted by name; none if the prefix is absent."""
+    entries = (entry for entry in backend_for(prefix).walk(prefix) if TEMPORARY not in entry.name)
+    return sorted(entries, key=lambda entry: entry.name)
+
+
+def list_folders(prefix: str) -> list[str]:
+    """The names of the folders directly below a prefix, sorted."""
+    return sorted(backend_for(prefix).folders(prefix))
+
+
+def delete(location: str) -> None:
+    backend_for(location).delete(location)
+
+
+def delete_tree(prefix: str) -> None:
+    backend_for(prefix).delete_tree(prefix)
+
+
+def delete_leftovers(prefix: str, before: datetime) -> None:
+    """Delete the half-written files that killed writers left below a prefix before that time."""
+    for entry in list(backend_for(prefix).walk(prefix)):
+        if TEMPORARY in entry.name and entry.modified < before:
+            delete(join(prefix, entry.name))
