@@ -40,3 +40,8 @@ class IndexInfo:
     faiss_version: str
     encoded: int
     """How many vectors this build encoded; the rest were carried over from the version before."""
+    target: float = 0.0
+    """The recall@10 that tuning aimed for."""
+    recall: float = 1.0
+    """The recall@10 that it reached, on its own queries. The gate measures with others."""
+    seed: int = 0

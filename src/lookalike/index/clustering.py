@@ -1,0 +1,108 @@
+"""Spherical k-means in two levels, and the approximate assignment that the upper level makes cheap."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lookalike.index.exact import nearest, widen
+from lookalike.index.vectors import slices, unit
+
+_ONE_LEVEL_LISTS = 256
+_ROUNDS = 6
+_JOINT_ROUNDS = 2
+_POINTS_PER_GROUP = 256
+_CHECK_POINTS = 2000
+_AGREEMENT = 0.9
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """Centroids in groups: those of group `g` are `centroids[edges[g]:edges[g + 1]]`, around `centres[g]`."""
+
+    centroids: NDArray[np.float32]
+    centres: NDArray[np.float32]
+    edges: NDArray[np.int64]
+    probes: int
+
+    def assign(self, vectors: NDArray, device: str) -> NDArray[np.int64]:
+        """Each vector's best centroid among its `probes` nearest groups. A GPU simply tries them all."""
+        if device != "cpu" or self.probes >= len(self.centres):
+            return nearest(vectors, self.centroids, 1, device, rough=True)[1][:, 0]
+        vectors = widen(vectors)
+        best, lists = np.full(len(vectors), -np.inf, np.float32), np.zeros(len(vectors), np.int64)
+        for group, visits in _members(nearest(vectors, self.centres, self.probes)[1].ravel()):
+            rows, first = visits // self.probes, self.edges[group]
+            scores, places = nearest(vectors[rows], self.centroids[first : self.edges[group + 1]], 1)
+            better = scores[:, 0] > best[rows]
+            best[rows[better]], lists[rows[better]] = scores[better, 0], places[better, 0] + first
+        return lists
+
+
+def cluster(sample: NDArray[np.float16], lists: int, device: str, chunk_rows: int) -> Clustering:
+    """Exactly `lists` centroids from a sample in random order, which has at least as many rows."""
+    if lists <= _ONE_LEVEL_LISTS:
+        centroids = _k_means(sample, lists, device, chunk_rows)
+        return Clustering(centroids, centroids[:1], np.array([0, lists]), 1)
+
+    groups = round(2 * math.sqrt(lists))
+    centres = _k_means(sample[: groups * _POINTS_PER_GROUP], groups, device, chunk_rows)
+    members = dict(_members(_closest(sample, centres, device, chunk_rows)))
+    # Groups get centroids in proportion to their points, so that lists come out even.
+    edges = np.cumsum([0, *map(len, members.values())]) * lists // len(sample)
+    shares = {group: share for group, share in zip(members, np.diff(edges).tolist(), strict=True) if share}
+    parts = [_k_means(sample[members[group]], share, device, chunk_rows) for group, share in shares.items()]
+    clustering = Clustering(np.vstack(parts), centres[list(shares)], np.unique(edges), 1)
+
+    # Rounds over all groups at once mend the clusters that the upper level cut in two.
+    for _ in range(_JOINT_ROUNDS):
+        clustering = _with_enough_probes(clustering, sample[:_CHECK_POINTS], device)
+        labels = np.concatenate([clustering.assign(sample[part], device) for part in slices(len(sample), chunk_rows)])
+        clustering = replace(clustering, centroids=_means(sample, labels, clustering.centroids))
+    return _with_enough_probes(clustering, sample[:_CHECK_POINTS], device)
+
+
+def _with_enough_probes(clustering: Clustering, points: NDArray, device: str) -> Clustering:
+    """The fewest groups to try for most points to find their true centroid, up to a sixteenth of them."""
+    groups = len(clustering.centres)
+    wanted = np.searchsorted(clustering.edges, nearest(points, clustering.centroids, 1, device)[1], "right") - 1
+    tried = nearest(points, clustering.centres, max(2, groups // 16), device)[1]
+    agreement = (tried == wanted).mean(0).cumsum()
+    return replace(clustering, probes=int(np.clip(np.searchsorted(agreement, _AGREEMENT) + 1, 2, len(agreement))))
+
+
+def _k_means(points: NDArray, k: int, device: str, chunk_rows: int) -> NDArray[np.float32]:
+    if len(points) <= chunk_rows:
+        points = widen(points)
+    centroids = widen(points[:k])
+    for _ in range(_ROUNDS):
+        centroids = _means(points, _closest(points, centroids, device, chunk_rows), centroids)
+    return centroids
+
+
+def _closest(points: NDArray, centroids: NDArray, device: str, chunk_rows: int) -> NDArray[np.int64]:
+    parts = slices(len(points), chunk_rows)
+    return np.concatenate([nearest(points[part], centroids, 1, device, rough=True)[1][:, 0] for part in parts])
+
+
+def _means(points: NDArray, labels: NDArray[np.int64], before: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each cluster's mean direction. An empty cluster restarts on a point of one of the largest."""
+    sums, members = before.copy(), dict(_members(labels))
+    for label, rows in members.items():
+        sums[label] = points[rows].sum(0, dtype=np.float32)
+    empty = (label for label in range(len(before)) if label not in members)
+    for label, rows in zip(empty, sorted(members.values(), key=len, reverse=True), strict=False):
+        sums[label] = points[rows[-1]]
+    return unit(sums)
+
+
+def _members(labels: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """Each label that occurs, ascending, with its places."""
+    # NumPy sorts narrow integers by radix.
+    order, start = np.argsort(labels.astype(np.min_scalar_type(labels.max())), kind="stable"), 0
+    for label, size in enumerate(np.bincount(labels).tolist()):
+        if size:
+            yield label, order[start : start + size]
+            start += size

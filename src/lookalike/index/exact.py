@@ -1,0 +1,88 @@
+"""Exact nearest neighbours by inner product: the primitive behind k-means, assignment and ground truth."""
+
+from pathlib import Path
+
+import faiss
+import numpy as np
+from numpy.typing import NDArray
+
+from lookalike.errors import UsageError
+from lookalike.index.vectors import Vectors, slices
+
+Neighbours = tuple[NDArray[np.float32], NDArray[np.int64]]
+"""Scores and rows, each (queries, k), best first. Where there are fewer than k, -inf and -1 fill up."""
+
+_GPU_SCORES = 2**28
+_DRIVER_FILES = Path("/dev/nvidiactl"), Path("/dev/dxg")
+
+
+def resolve_device(device: str) -> str:
+    """`cpu` or a CUDA device. Without an NVIDIA driver, `auto` is answered without importing torch."""
+    if device == "cpu" or (device == "auto" and not any(path.exists() for path in _DRIVER_FILES)):
+        return "cpu"
+    import torch
+
+    if device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if (torch.device(device).index or 0) >= (found := torch.cuda.device_count()):
+        raise UsageError(f"Expected the device {device}, but torch finds {found} GPUs. Use --device auto or cpu.")
+    return device
+
+
+def widen(vectors: NDArray) -> NDArray[np.float32]:
+    """As float32. FAISS converts from float16 with vector instructions, which NumPy's wheels lack."""
+    if vectors.dtype != np.float16 or not vectors.size:
+        return np.ascontiguousarray(vectors, np.float32)
+    halves = faiss.ScalarQuantizer(vectors.shape[1], faiss.ScalarQuantizer.QT_fp16)
+    return halves.decode(np.ascontiguousarray(vectors).view(np.uint8))
+
+
+def nearest(queries: NDArray, base: NDArray, k: int, device: str = "cpu", *, rough: bool = False) -> Neighbours:
+    """The best `k` rows of `base` for each query. `rough` lets a GPU multiply in float16."""
+    if not (len(queries) and len(base)):
+        return nothing(len(queries), k)
+    if device != "cpu":
+        return nearest_by_torch(queries, base, k, device, rough=rough)
+    scores, rows = faiss.knn(widen(queries), widen(base), k, metric=faiss.METRIC_INNER_PRODUCT)
+    scores[rows < 0] = -np.inf
+    return scores, rows
+
+
+def nearest_by_torch(queries: NDArray, base: NDArray, k: int, device: str, *, rough: bool = False) -> Neighbours:
+    import torch
+
+    dtype = torch.float16 if rough else torch.float32
+    scores, rows = nothing(len(queries), k)
+    columns, found = torch.tensor(base, device=device).to(dtype).T, min(k, len(base))
+    for part in slices(len(queries), max(1, _GPU_SCORES // len(base))):
+        products = torch.tensor(queries[part], device=device).to(dtype) @ columns
+        values, indices = products.max(1, keepdim=True) if found == 1 else products.topk(found)
+        scores[part, :found], rows[part, :found] = values.float().cpu().numpy(), indices.cpu().numpy()
+    return scores, rows
+
+
+def nothing(queries: int, k: int) -> Neighbours:
+    return np.full((queries, k), -np.inf, np.float32), np.full((queries, k), -1, np.int64)
+
+
+def best_of(first: tuple[NDArray, NDArray], second: tuple[NDArray, NDArray]) -> tuple[NDArray, NDArray]:
+    """Two results for the same queries as one, as wide as the first."""
+    scores, ids = np.hstack([first[0], second[0]]), np.hstack([first[1], second[1]])
+    best = np.argsort(-scores, axis=1, kind="stable")[:, : first[0].shape[1]]
+    return np.take_along_axis(scores, best, 1), np.take_along_axis(ids, best, 1)
+
+
+def extend(found: Neighbours, queries: NDArray, rows: NDArray[np.int64], chunk: NDArray, device: str) -> Neighbours:
+    """`found`, after also searching `chunk`, which holds the vectors of `rows`."""
+    if not len(rows):
+        return found
+    scores, places = nearest(queries, chunk, found[0].shape[1], device)
+    return best_of(found, (scores, np.where(places < 0, -1, rows[places])))
+
+
+def exact_search(queries: NDArray[np.float32], vectors: Vectors, k: int, device: str = "cpu") -> Neighbours:
+    """The true best `k` of all `vectors`, holding one chunk of them at a time."""
+    found, device = nothing(len(queries), k), resolve_device(device)
+    for rows, chunk in vectors.read(np.arange(vectors.count)):
+        found = extend(found, queries, rows, chunk, device)
+    return found

@@ -1,0 +1,92 @@
+"""A build between its steps: references to what training left in the work folder."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lookalike.errors import LookalikeError
+from lookalike.files.locations import join
+from lookalike.index.arrays import UNREADABLE, Arrays, load_arrays, save_arrays
+from lookalike.index.choice import Choice
+from lookalike.index.state import History, Previous
+from lookalike.index.vectors import Vectors
+from lookalike.records.index import IndexFile
+from lookalike.settings.index import IndexSettings
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Rows `start` to `stop` of one file, of which `new` have no code yet."""
+
+    training: str
+    start: int
+    stop: int
+    new: int
+
+    def __str__(self) -> str:
+        return f"rows {self.start:,} to {self.stop:,}"
+
+
+@dataclass(frozen=True)
+class Carried:
+    previous: Previous
+    history: History
+
+
+@dataclass(frozen=True)
+class Build:
+    vectors: Vectors
+    settings: IndexSettings
+    work: str
+    training: str
+    """Tells this call of `train` from every other."""
+    choice: Choice
+    shards: list[Shard]
+    carried: Carried | None
+
+    @property
+    def files(self) -> list[IndexFile]:
+        return self.choice.files(self.settings.memory)
+
+    def location(self, name: str) -> str:
+        return join(self.work, self.training, name)
+
+    def sources_location(self, shard: Shard) -> str:
+        return self.location(f"sources-{shard.start:012d}.npz")
+
+    def shard_location(self, shard: Shard) -> str:
+        return self.location(f"shard-{shard.start:012d}.npz")
+
+    def sources(self, shard: Shard) -> NDArray[np.int64]:
+        """For each row of the shard, its row in the previous index, or -1."""
+        if self.carried is None:
+            return np.full(shard.stop - shard.start, -1)
+        return load_arrays(self.sources_location(shard))["sources"]
+
+    def save_shard(self, shard: Shard, arrays: Arrays) -> None:
+        save_arrays(self.shard_location(shard), {"stamp": np.array(repr(shard)), **arrays})
+
+    def load_shard(self, shard: Shard, *names: str) -> Arrays:
+        try:
+            arrays = load_arrays(self.shard_location(shard), "stamp", *names)
+        except UNREADABLE as error:
+            raise LookalikeError(
+                f"Expected an index shard for {shard}, but it is missing or damaged. Run the command again."
+            ) from error
+        if shard.training != self.training or str(arrays.pop("stamp")) != repr(shard):
+            raise LookalikeError(
+                f"Expected the index shard for {shard}, but found one for other rows or from another training. "
+                "Run the command again."
+            )
+        return arrays
+
+
+def piece_bytes(settings: IndexSettings) -> int:
+    """How much of the vectors or codes a step takes at once. It may hold a few copies, and two steps may run."""
+    return min(settings.memory // 32, 2**27)
+
+
+def chunk_rows(settings: IndexSettings, dim: int) -> int:
+    """How many vectors are worked on as float32 at once."""
+    return int(np.clip(piece_bytes(settings) // (8 * dim), 256, 32_768))

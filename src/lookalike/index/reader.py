@@ -1,0 +1,140 @@
+"""A version's FAISS files, mapped and searched as one index."""
+
+import threading
+from functools import cached_property
+from pathlib import Path
+
+import faiss
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lookalike.errors import UsageError
+from lookalike.index.exact import Neighbours, best_of, nothing
+from lookalike.index.layout import flat_part, inverted_part, list_ids, list_sizes, map_index
+from lookalike.index.vectors import unit
+from lookalike.records.index import IndexFile, IndexInfo
+
+GATED_K = 11
+"""Search settings are tuned and gated for this many results: a query itself and ten more."""
+
+
+class IndexReader:
+    """Searches with the settings saved in the files. Threads may share one on a CPU.
+
+    `transient` unmaps each file after use, so that one file at most is resident. `auto` means the CPU.
+    """
+
+    def __init__(self, folder: Path, info: IndexInfo, device: str = "cpu", *, transient: bool = False) -> None:
+        self._folder, self._info = folder, info
+        self._lock = threading.Lock()
+        self._mapped = {} if transient else {file: map_index(folder / file.name) for file in info.files}
+        self._on_gpu: dict[IndexFile, faiss.Index] = {}
+        if device.startswith("cuda"):
+            number = int(device.partition(":")[2] or 0)
+            self._resources = _gpu_resources(number)
+            for file in info.files:
+                self._mapped[file] = self._open(file)
+                self._on_gpu[file] = _to_gpu(self._mapped[file], self._resources, number)
+
+    @cached_property
+    def count(self) -> int:
+        return sum(self._open(file).ntotal for file in self._info.files)
+
+    @cached_property
+    def dim(self) -> int:
+        return self._open(self._info.files[0]).d
+
+    def search(self, queries: NDArray[np.float32], k: int) -> Neighbours:
+        """Cosines and rows for unit queries, best first; -inf and -1 where there are fewer than `k`."""
+        queries = np.ascontiguousarray(queries, np.float32)
+        if queries.ndim != 2 or queries.shape[1] != self.dim or k < 1:
+            raise UsageError(f"Expected queries of shape (n, {self.dim}) and k ≥ 1, found {queries.shape} and {k}.")
+        if not len(queries):
+            return nothing(0, k)
+        found = self._search_file(self._info.files[0], queries, k)
+        for file in self._info.files[1:]:
+            found = best_of(found, self._search_file(file, queries, k))
+        scores, rows = found
+        # Rounding in the codes can carry a score just past 1.
+        return np.where(rows < 0, np.float32(-np.inf), scores.clip(-1, 1)), rows
+
+    def reconstruct(self, rows: ArrayLike) -> NDArray[np.float32]:
+        """The unit vectors of `rows`, as near as the codes keep them."""
+        rows = np.asarray(rows, np.int64)
+        if rows.size and not 0 <= rows.min() <= rows.max() < self._info.count:
+            raise IndexError(f"expected rows below {self._info.count}, found {rows.min()} to {rows.max()}")
+        vectors = np.empty((len(rows), self.dim), np.float32)
+        for file in self._info.files:
+            inside = (rows >= file.first_row) & (rows < file.first_row + file.rows)
+            if inside.any():
+                vectors[inside] = self._reconstruct_file(file, rows[inside] - file.first_row)
+        return unit(vectors)
+
+    def ids_are_whole(self) -> bool:
+        """Whether the files hold every row exactly once."""
+        edges = np.cumsum([0, *(file.rows for file in self._info.files)]).tolist()
+        listed = edges == [*(file.first_row for file in self._info.files), self._info.count]
+        return listed and all(self._file_is_whole(file) for file in self._info.files)
+
+    def _open(self, file: IndexFile) -> faiss.Index:
+        return self._mapped.get(file) or map_index(self._folder / file.name)
+
+    def _search_file(self, file: IndexFile, queries: NDArray[np.float32], k: int) -> Neighbours:
+        index = self._open(file)
+        # Re-ranking looks at a multiple of k, so a smaller k would give worse results than the gate saw.
+        asked = max(k, GATED_K) if self._info.kind == "ivfpq" else k
+        scores, ids = self._on_gpu.get(file, index).search(queries, asked)
+        if k > GATED_K:
+            _probe_until_full(index, queries, scores, ids)
+        scores, ids = scores[:, :k], ids[:, :k]
+        return scores, np.where(ids < 0, -1, ids + file.first_row)
+
+    def _reconstruct_file(self, file: IndexFile, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        index = self._open(file)
+        if isinstance(index, faiss.IndexIVF):
+            with self._lock:
+                index.make_direct_map()
+        return index.reconstruct_batch(ids)
+
+    def _file_is_whole(self, file: IndexFile) -> bool:
+        index = self._open(file)
+        inverted = inverted_part(index)
+        if any(part.ntotal != file.rows for part in (index, inverted, flat_part(index)) if part):
+            return False
+        if inverted is None:
+            return True
+        return np.array_equal(np.sort(list_ids(inverted, list_sizes(inverted))), np.arange(file.rows))
+
+
+def _probe_until_full(index: faiss.Index, queries: NDArray, scores: NDArray, ids: NDArray) -> None:
+    """Search more lists, in place, for the queries whose lists held fewer results than were asked for."""
+    if (inverted := inverted_part(index)) is None:
+        return
+    nprobe, last = inverted.nprobe, min(ids.shape[1], index.ntotal) - 1
+    while nprobe < inverted.nlist and (short := ids[:, last] < 0).any():
+        nprobe *= 4
+        params = wider = faiss.SearchParametersIVF(nprobe=nprobe)
+        if isinstance(index, faiss.IndexRefine):
+            params = faiss.IndexRefineSearchParameters(k_factor=index.k_factor, base_index_params=wider)
+        scores[short], ids[short] = index.search(queries[short], ids.shape[1], params=params)
+
+
+def _gpu_resources(number: int) -> object:
+    if not hasattr(faiss, "StandardGpuResources"):
+        raise UsageError("Searching on CUDA needs faiss-gpu, but faiss-cpu is installed. Swap them or use the CPU.")
+    if number >= (found := faiss.get_num_gpus()):
+        raise UsageError(f"Expected the device cuda:{number}, but FAISS finds {found} GPUs. Use the CPU.")
+    return faiss.StandardGpuResources()
+
+
+def _to_gpu(index: faiss.Index, resources: object, number: int) -> faiss.Index:
+    if isinstance(index, faiss.IndexHNSW):
+        raise UsageError("FAISS searches flat, ivf and ivfpq on CUDA, but this index is hnsw. Use the CPU.")
+    if not isinstance(index, faiss.IndexRefine):
+        return faiss.index_cpu_to_gpu(resources, number, index)
+    options = faiss.GpuClonerOptions()
+    options.useFloat16 = True  # Lookup tables for long codes fit a GPU's shared memory only in float16.
+    base = faiss.index_cpu_to_gpu(resources, number, inverted_part(index), options)
+    refined = faiss.IndexRefine(base, flat_part(index))
+    refined.k_factor = index.k_factor
+    return refined
