@@ -8,13 +8,26 @@ Fit = Literal["crop", "pad"]
 INFO_FILE = "lookalike.json"
 HEAD_FILE = "head.safetensors"
 TRAINED_ON_FILE = "trained_on.parquet"
+TRAINING_FILE = "training.json"
+TEST_IMAGE_FILE = "test-image.png"
+TEST_VECTOR_FILE = "test-vector.json"
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How an sRGB picture becomes the model's input."""
+    """How an sRGB picture becomes the model's input. The defaults are DINOv2's."""
 
-    fit: Fit
+    fit: Fit = "crop"
+    """`crop` is the model's own resize and crop; `pad` keeps the whole picture, centred on white."""
+    side: int = 224
+    """The width and height of the model's input."""
+    resize: int = 256
+    """What the short edge is scaled to before the centre crop."""
+    stretch: bool = False
+    """Whether both edges are scaled to `resize`, whatever the picture's shape."""
+    resample: Literal["bicubic", "bilinear"] = "bicubic"
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,106 @@
+"""What the files of a transformers folder say, read without importing transformers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lookalike.errors import UsageError
+from lookalike.records.model import Fit, Preprocessing
+
+CONFIG_FILE = "config.json"
+PROCESSOR_FILE = "preprocessor_config.json"
+WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
+VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json")
+
+_FAMILIES = {
+    "dinov2": "dinov2",
+    "dinov2_with_registers": "dinov2",
+    "clip": "clip",
+    "clip_vision_model": "clip",
+    "siglip": "siglip",
+    "siglip_vision_model": "siglip",
+}
+_CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())
+
+
+def family_of(config: dict[str, Any]) -> str:
+    if (kind := config.get("model_type")) not in _FAMILIES:
+        raise UsageError(f"Expected a DINOv2, CLIP or fixed-resolution SigLIP model, found one of type {kind!r}.")
+    return _FAMILIES[kind]
+
+
+def vector_dim(config: dict[str, Any]) -> int:
+    if family_of(config) == "clip":
+        return config.get("projection_dim", 512)
+    return config.get("vision_config", config).get("hidden_size", 768)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for pattern in WEIGHT_FILES:
+        if files := sorted(folder.glob(pattern)):
+            return files
+    raise UsageError(
+        "Expected the model's weights in model.safetensors, found none. Pickled weights are never loaded: "
+        "save the model with save_pretrained."
+    )
+
+
+def processor_config(folder: Path) -> dict[str, Any]:
+    """The image processor's settings, over those that the family's published models have."""
+    config = read_json(folder / CONFIG_FILE)
+    side = config.get("vision_config", config).get("image_size", 224)
+    usual: dict[str, dict[str, Any]] = {
+        "dinov2": {
+            "image_processor_type": "BitImageProcessor",
+            "size": {"shortest_edge": Preprocessing.resize},
+            "crop_size": Preprocessing.side,
+            "image_mean": Preprocessing.mean,
+            "image_std": Preprocessing.std,
+        },
+        "clip": {"image_processor_type": "CLIPImageProcessor", "size": side, "crop_size": side, **_CLIP_COLOURS},
+        "siglip": {
+            "image_processor_type": "SiglipImageProcessor",
+            "size": {"height": side, "width": side},
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+        },
+    }
+    own = {}
+    if (folder / PROCESSOR_FILE).exists():
+        own = read_json(folder / PROCESSOR_FILE)
+    elif (folder / "processor_config.json").exists():
+        own = read_json(folder / "processor_config.json").get("image_processor", {})
+    return usual[family_of(config)] | {key: value for key, value in own.items() if value is not None}
+
+
+def read_preprocessing(folder: Path, fit: Fit) -> Preprocessing:
+    config = processor_config(folder)
+    size, resample = config["size"], config.get("resample", 3)
+    crop = config.get("crop_size") if config.get("do_center_crop", True) else None
+    stretch = isinstance(size, dict) and not size.get("shortest_edge")
+    if resample not in (2, 3) or not config.get("do_resize", True) or not (crop or stretch):
+        raise UsageError(f"Expected {PROCESSOR_FILE} to make a square with a bilinear or bicubic resize; it doesn't.")
+    # Pixels reach the model as bytes over 255, so any other scale is folded into the mean and deviation.
+    scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
+    mean, std = (config["image_mean"], config["image_std"]) if config.get("do_normalize", True) else ([0] * 3, [1] * 3)
+    return Preprocessing(
+        fit=fit,
+        side=_edge(crop or size),
+        resize=_edge(size),
+        stretch=stretch,
+        resample="bicubic" if resample == 3 else "bilinear",
+        mean=tuple(round(value / scale, 8) for value in mean),
+        std=tuple(round(value / scale, 8) for value in std),
+    )
+
+
+def _edge(size: int | dict[str, int]) -> int:
+    edges = {size} if isinstance(size, int) else set(size.values()) - {None}
+    if len(edges) != 1:
+        raise UsageError(f"Expected a square size in {PROCESSOR_FILE}, found {size}.")
+    return edges.pop()

@@ -1,0 +1,64 @@
+"""The fastest forward pass for a model on a device."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from lookalike.embedding.backbone import load_backbone
+from lookalike.embedding.checkpoint import CONFIG_FILE, read_json
+from lookalike.embedding.dinov2 import Dinov2
+from lookalike.embedding.options import Precision
+from lookalike.errors import UsageError
+from lookalike.records.model import ModelInfo
+
+Forward = Callable[[Tensor], Tensor]
+"""uint8 pixels (n, side, side, 3) on the device, to unit float32 backbone vectors. A zero output becomes NaN."""
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= (found := torch.cuda.device_count()):
+        raise UsageError(f"Expected a GPU for --device {name}, found {found}. Use --device cpu, or check the driver.")
+    return torch.device("cuda", index)
+
+
+def pick_dtype(device: torch.device, precision: Precision) -> torch.dtype:
+    if precision == "fp32":
+        return torch.float32
+    if device.type == "cuda":
+        return torch.float16
+    # Without bf16 units, bf16 is emulated and slower than fp32.
+    has_units = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.bfloat16 if has_units else torch.float32
+
+
+def load_forward(folder: Path, info: ModelInfo, device: torch.device, precision: Precision) -> Forward:
+    config, dtype = read_json(folder / CONFIG_FILE), pick_dtype(device, precision)
+    model: Forward
+    if info.family == "dinov2" and config.get("hidden_act", "gelu") == "gelu":
+        model = Dinov2(folder, config, info.preprocessing, device, dtype)
+    else:
+        model = _through_transformers(folder, device, dtype)
+
+    def forward(pixels: Tensor) -> Tensor:
+        vectors = model(pixels).float()
+        return vectors / vectors.norm(dim=1, keepdim=True)
+
+    return forward
+
+
+def _through_transformers(folder: Path, device: torch.device, dtype: torch.dtype) -> Forward:
+    backbone = load_backbone(folder).requires_grad_(False).to(device)
+    for module in backbone.blocks.modules():
+        if isinstance(module, nn.Linear):
+            module.to(dtype)  # Once, where autocast would do it in every call.
+
+    def run(pixels: Tensor) -> Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            return backbone(pixels.permute(0, 3, 1, 2))
+
+    return run

@@ -1,0 +1,130 @@
+"""A loader process: it reads, hashes and decodes. It never imports torch, so it starts fast and stays small."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lookalike.embedding.exchange import IDLE, Jpeg, Order, Report, Setup, Shared
+from lookalike.embedding.fitting import model_input
+from lookalike.embedding.images import ImageError, content_hash
+from lookalike.embedding.options import Outcome
+from lookalike.embedding.routing import plain_jpeg_shape
+from lookalike.errors import LookalikeError
+from lookalike.files.fetch import Fetcher, FetchError
+
+JPEG_BATCH = 256
+JPEG_BATCH_PIXELS = 128_000_000
+_REPORT_EVERY_S = 0.5
+
+
+class Loader:
+    def __init__(self, connection: Connection, shared: Shared, setup: Setup) -> None:
+        self.connection, self.shared, self.setup = connection, shared, setup
+        self.fetcher = Fetcher(setup.options.fetch)
+        self._begin_report()
+
+    def fill(self, order: Order) -> None:
+        known = np.load(order.known, mmap_mode="r").view(np.ndarray) if order.known else np.empty(0, "S16")
+        self._begin_report()
+        for row, fetched in zip(order.addresses, self.fetcher.fetch_many(order.addresses.values()), strict=True):
+            if isinstance(fetched, FetchError):
+                self.report.settled[row] = Outcome.GONE if fetched.gone else Outcome.UNREACHABLE, fetched.reason
+                self.report.reading_s += self._lap()
+                continue
+            digest = content_hash(fetched.data)
+            self.report.reading_s += self._lap()
+            if _contains(known, digest):
+                self.report.settled[row] = Outcome.KNOWN, None
+            elif order.cpu_only or not self._hand_to_gpu(row, fetched.data):
+                self._decode(row, fetched.data, digest)
+            self.report.hashes[row] = digest
+            if fetched.token:
+                self.report.tokens[row] = fetched.token
+            self.report.decoding_s += self._lap()
+            if len(self.report.decoded) == len(self.shared.pixels) or self.clock > self.due:
+                self._send()
+        self.report.last = True
+        self._send()
+
+    def _hand_to_gpu(self, row: int, data: bytes) -> bool:
+        """Put a plain JPEG in the tray. While the GPU lane has the tray, this process decodes those too."""
+        if not self.shared.jpegs_open[0] or len(data) > len(self.shared.jpegs):
+            return False
+        max_pixels = min(self.setup.options.max_pixels, JPEG_BATCH_PIXELS)
+        if not (shape := plain_jpeg_shape(data, self.setup.preprocessing.side, max_pixels)):
+            return False
+        jpegs = self.report.jpegs
+        start = jpegs[-1].end if jpegs else 0
+        end, pixels = start + len(data), self.jpeg_pixels + shape[0] * shape[1]
+        if len(jpegs) == JPEG_BATCH or end > len(self.shared.jpegs) or pixels > JPEG_BATCH_PIXELS:
+            self._send()
+            return False
+        self.shared.jpegs[start:end] = np.frombuffer(data, np.uint8)
+        jpegs.append(Jpeg(row, start, end, shape))
+        self.jpeg_pixels = pixels
+        return True
+
+    def _decode(self, row: int, data: bytes, digest: bytes) -> None:
+        self.shared.decoding_hash[:] = np.frombuffer(digest, np.uint8)
+        self.shared.decoding_row[0] = row
+        # Nothing can interrupt a decoder that is stuck in C, so the alarm's default action ends the process.
+        signal.setitimer(signal.ITIMER_REAL, self.setup.options.decode_timeout_s)
+        try:
+            square = model_input(data, self.setup.preprocessing, self.setup.options.max_pixels)
+            self.shared.pixels[len(self.report.decoded)] = np.asarray(square)
+            self.report.decoded.append(row)
+        except ImageError as error:
+            self.report.settled[row] = Outcome.UNDECODABLE, str(error)
+        except MemoryError:
+            self.report.settled[row] = Outcome.UNREACHABLE, "out of memory while decoding"
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self.shared.decoding_row[0] = IDLE
+
+    def _send(self) -> None:
+        self.connection.send(self.report)
+        self.connection.recv_bytes()
+        self._begin_report()
+
+    def _begin_report(self) -> None:
+        self.report, self.jpeg_pixels = Report(), 0
+        self.clock = time.perf_counter()
+        self.due = self.clock + _REPORT_EVERY_S
+
+    def _lap(self) -> float:
+        before, self.clock = self.clock, time.perf_counter()
+        return self.clock - before
+
+
+def _contains(hashes: NDArray[np.bytes_], digest: bytes) -> bool:
+    at = int(hashes.searchsorted(np.frombuffer(digest, "S16"))[0])
+    return hashes[at : at + 1].tobytes() == digest
+
+
+def _die_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # The parent never writes, so this returns when it is gone.
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    socket_descriptor, memory_descriptor = map(int, sys.argv[1:])
+    connection = Connection(socket_descriptor)
+    setup: Setup = connection.recv()
+    os.nice(setup.niceness)
+    loader = Loader(connection, Shared(memory_descriptor, setup), setup)
+    while True:
+        try:
+            loader.fill(connection.recv())
+        except LookalikeError as error:
+            connection.send(error)
+
+
+if __name__ == "__main__":
+    main()

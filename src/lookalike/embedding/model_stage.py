@@ -1,0 +1,106 @@
+"""The pipeline's last stage: batches of pixels in, vectors out."""
+
+import logging
+import threading
+import time
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from lookalike.embedding.forward import Forward
+from lookalike.embedding.jobs import Decoded, DecodedQueue
+from lookalike.embedding.streams import mark
+from lookalike.errors import LookalikeError
+
+log = logging.getLogger("lookalike")
+
+# Compiling takes about ten seconds and saves microseconds an image, so it waits until that many have gone by.
+COMPILE_AFTER_IMAGES = 1_000_000
+# More threads than this spend their time waiting for the GIL.
+_MAX_CPU_WORKERS = 16
+
+
+class ModelStage:
+    """Run `work` on `workers` threads.
+
+    On a CPU, each thread runs its own small batches, which stay in its core's cache and never wait for another core.
+    On CUDA, two threads take turns to launch, so that one batch is queued while the one before it computes.
+    """
+
+    def __init__(self, forward: Forward, device: torch.device, cores: int) -> None:
+        self._forward, self._device = forward, device
+        self._on_gpu = device.type == "cuda"
+        self._threads_each = -(-cores // _MAX_CPU_WORKERS)
+        self.workers = 2 if self._on_gpu else cores // self._threads_each
+        self.batch = 256 if self._on_gpu else 2 * self._threads_each
+        self.queue = DecodedQueue(2 * self.workers * self.batch)
+        self._compiled: Forward | None = None
+        self._images_until_compiled = COMPILE_AFTER_IMAGES if self._on_gpu else None
+        self._launching = threading.Lock() if self._on_gpu else nullcontext()
+        self._default_threads = torch.get_num_threads()
+        self._threads_set = threading.Barrier(self.workers, action=self._restore_default_threads)
+
+    def work(self) -> None:
+        if not self._on_gpu:
+            torch.get_num_threads()  # A thread's first call takes the default, which would undo the next line.
+            torch.set_num_threads(self._threads_each)
+            self._threads_set.wait()
+        with torch.no_grad(), torch.cuda.device(self._device) if self._on_gpu else nullcontext():
+            while self._next_batch():
+                pass
+
+    def _restore_default_threads(self) -> None:
+        """`set_num_threads` also sets the default for threads that start later, so put that back from one of those."""
+        thread = threading.Thread(target=torch.set_num_threads, args=(self._default_threads,))
+        thread.start()
+        thread.join()
+
+    def _next_batch(self) -> bool:
+        with self._launching:
+            if not (taken := self.queue.take(self.batch, patience_s=0.05 if self._on_gpu else 0)):
+                return False
+            if not (pieces := [piece for piece in taken if not piece.job.error]):
+                return True
+            started = time.perf_counter()
+            vectors = self._launch(pieces)
+            wait = mark(self._device)
+        wait()
+        seconds_each = (time.perf_counter() - started) / self.workers / len(vectors)
+        for (job, rows, _), part in zip(pieces, vectors.split([len(piece.rows) for piece in pieces]), strict=True):
+            job.spend(model=seconds_each * len(rows))
+            job.deliver(rows, part.numpy())
+        return True
+
+    def _launch(self, pieces: list[Decoded]) -> Tensor:
+        """float16 vectors on the CPU, valid once the device has caught up."""
+        pixels = torch.cat([piece.pixels for piece in pieces])
+        while True:
+            step = min(self.batch, len(pixels))
+            try:
+                return torch.cat([self._run(part) for part in pixels.split(step)]).half().to("cpu", non_blocking=True)
+            except torch.OutOfMemoryError:
+                if step == 1:
+                    raise LookalikeError(
+                        "The GPU has too little free memory for even one image. Free some, or use a smaller model."
+                    ) from None
+            self.batch, self._compiled = step // 2, None
+            log.warning("The GPU ran out of memory. Carrying on with batches of %d.", self.batch)
+
+    def _run(self, pixels: Tensor) -> Tensor:
+        if len(pixels) < self.batch:  # Compiled code is for one shape.
+            return self._forward(pixels)
+        if self._images_until_compiled is not None:
+            self._images_until_compiled -= len(pixels)
+            if self._images_until_compiled < 0:
+                self._images_until_compiled = None
+                self._compile(pixels)
+        return (self._compiled or self._forward)(pixels)
+
+    def _compile(self, example: Tensor) -> None:
+        try:
+            compiled = torch.compile(self._forward, dynamic=False)
+            compiled(example)
+            self._compiled = compiled
+        except Exception as error:  # It needs a C compiler, among other things.
+            log.warning("The model can't be compiled (%s). Carrying on without.", type(error).__name__)

@@ -1,0 +1,52 @@
+"""What the embedding pipeline is told, and what it answers."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lookalike.embedding.images import DEFAULT_MAX_PIXELS
+from lookalike.files.fetch import FetchOptions
+
+Precision = Literal["auto", "fp32"]
+
+
+@dataclass(frozen=True)
+class EmbedOptions:
+    device: str = "auto"
+    loaders: int | None = None
+    """Processes that read and decode. By default, about one for each core."""
+    max_pixels: int = DEFAULT_MAX_PIXELS
+    fetch: FetchOptions = field(default_factory=FetchOptions)
+    precision: Precision = "auto"
+    """`auto` is fp16 on CUDA, bf16 on a CPU with bf16 units, and fp32 elsewhere."""
+    decode_timeout_s: float = 120
+
+
+class Outcome(IntEnum):
+    EMBEDDED = 0
+    KNOWN = 1
+    """Its content already has a vector, so it was read and hashed but not decoded."""
+    UNDECODABLE = 2
+    """The content itself is at fault, which is worth remembering."""
+    UNREACHABLE = 3
+    """It failed in this run, and may not in the next."""
+    GONE = 4
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """One row for each address, in the order given."""
+
+    outcomes: NDArray[np.uint8]
+    hashes: NDArray[np.bytes_]
+    """S16; zeros where nothing was read."""
+    vectors: NDArray[np.float16]
+    """Unit backbone vectors, without the head; zeros unless the outcome is EMBEDDED."""
+    reasons: dict[int, str]
+    tokens: dict[int, str]
+    """Change tokens of http(s) addresses."""
+    busy_s: dict[str, float]
+    """Seconds for `reading`, `decoding` and `model`, each divided by its workers: the largest limited the run."""

@@ -1,0 +1,227 @@
+"""Addresses in, vectors out.
+
+    loader processes --- pixel tray ------------------------+--> queue --> model
+     (read, hash,    \\-- JPEG tray --> nvJPEG --> resize --/
+      route, decode)                    (CUDA only)
+
+Loaders and model outlive each call, so one shard loads while the one before it computes.
+"""
+
+import atexit
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Self
+
+import numpy as np
+import torch
+
+from lookalike.embedding import jpeg_lane
+from lookalike.embedding.exchange import Order, Report, Setup
+from lookalike.embedding.forward import load_forward, pick_device
+from lookalike.embedding.jobs import Decoded, Job
+from lookalike.embedding.loader_process import LoaderDiedError, LoaderProcess
+from lookalike.embedding.model_stage import ModelStage
+from lookalike.embedding.models import folder_info
+from lookalike.embedding.options import Embedded, EmbedOptions, Outcome
+from lookalike.embedding.streams import mark, own_stream, pinned
+from lookalike.errors import LookalikeError
+
+JPEG_TRAY_BYTES = {"cuda": 32 * 2**20, "cpu": 0}
+_ORDER_ROWS = {"cuda": 512, "cpu": 128}
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+
+
+class Embedder:
+    """Thread-safe. Calls share the loaders and the model, and are served in the order that they came."""
+
+    def __init__(self, folder: Path, options: EmbedOptions) -> None:
+        self.info = folder_info(Path(folder))
+        self.device = pick_device(options.device)
+        self.closed = False
+        self._options = options
+        self._orders: SimpleQueue[tuple[Job, Order] | None] = SimpleQueue()
+        self._jobs: set[Job] = set()
+        self._lock = threading.Lock()
+        self._broken: BaseException | None = None
+
+        on_gpu, cores = self.device.type == "cuda", usable_cores()
+        setup = Setup(
+            options,
+            self.info.preprocessing,
+            pixel_rows=64 if on_gpu else 8,
+            jpeg_bytes=JPEG_TRAY_BYTES[self.device.type],
+            niceness=10 if on_gpu else 0,  # The threads that feed the GPU must never wait for a core.
+        )
+        count = options.loaders or (min(max(cores - 2, 2), 32) if on_gpu else min(cores, 16))
+        self._loaders = [LoaderProcess(setup) for _ in range(count)]
+        try:
+            forward = load_forward(Path(folder), self.info, self.device, options.precision)
+        except BaseException:
+            for loader in self._loaders:
+                loader.close()
+            raise
+        self._model = ModelStage(forward, self.device, cores)
+        self._lane = jpeg_lane.JpegLane(self.device, self.info.preprocessing, self._model.queue, self._decode_on_cpu)
+
+        work: list[Callable[[], None]] = [self._model.work] * self._model.workers
+        work += [partial(self._attend, loader) for loader in self._loaders]
+        if setup.jpeg_bytes:
+            work += [self._lane.work] * jpeg_lane.THREADS
+            work.append(partial(self._lane.check, [loader.shared for loader in self._loaders]))
+        self._threads = [threading.Thread(target=self._guard, args=(run,), name="embed", daemon=True) for run in work]
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self.close)
+
+    def embed(
+        self, addresses: Sequence[str], known: Path | None = None, on_progress: Callable[[int], None] | None = None
+    ) -> Embedded:
+        """Embed every address whose content isn't in `known`, a .npy file of sorted S16 hashes.
+
+        `on_progress` is called on this thread, with the number of rows settled since its last call.
+        """
+        job = Job(addresses, known, self.info.backbone_dim)
+        rows = range(len(addresses))
+        step = max(1, min(_ORDER_ROWS[self.device.type], -(-len(rows) // len(self._loaders))))
+        try:
+            with self._lock:
+                if self._broken:
+                    raise self._broken
+                self._jobs.add(job)
+                for start in rows[::step]:
+                    self._orders.put((job, job.order(rows[start : start + step])))
+            return job.wait(on_progress)
+        except BaseException as error:
+            job.fail(error)  # The other threads drop what is left of it.
+            raise
+        finally:
+            with self._lock:
+                self._jobs.discard(job)
+
+    @property
+    def usable(self) -> bool:
+        return self._broken is None
+
+    def close(self) -> None:
+        """End the loaders and threads. Calls in progress raise at once."""
+        self._break(LookalikeError("Embedding was stopped before it finished. Run it again to resume."))
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+        for loader in self._loaders:
+            loader.kill()
+            self._orders.put(None)
+        self._lane.close()
+        self._model.queue.close()
+        for thread in self._threads:
+            thread.join()
+        for loader in self._loaders:
+            loader.close()
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _guard(self, run: Callable[[], None]) -> None:
+        try:
+            run()
+        except BaseException as error:  # A lost thread must fail its callers, not leave them waiting.
+            self._break(error)
+
+    def _break(self, error: BaseException) -> None:
+        with self._lock:
+            self._broken = self._broken or error
+            for job in self._jobs:
+                job.fail(error)
+
+    def _decode_on_cpu(self, job: Job, rows: list[int]) -> None:
+        self._orders.put((job, job.order(rows, cpu_only=True)))
+
+    def _attend(self, loader: LoaderProcess) -> None:
+        """Give one loader its orders and carry away what it makes."""
+        tray = torch.from_numpy(loader.shared.pixels)
+        with own_stream(self.device), pinned(tray, self.device):
+            for job, order in iter(self._orders.get, None):
+                while order.addresses and not job.error:
+                    try:
+                        for report in loader.ask(order):
+                            if job.error:
+                                loader.stop()
+                                break
+                            self._collect(job, loader, tray, report)
+                            for row in report.rows:
+                                del order.addresses[row]
+                    except LoaderDiedError as death:
+                        self._blame(job, order, death)
+                    except LookalikeError as error:
+                        job.fail(error)
+
+    def _collect(self, job: Job, loader: LoaderProcess, tray: torch.Tensor, report: Report) -> None:
+        job.spend(reading=report.reading_s / len(self._loaders), decoding=report.decoding_s / len(self._loaders))
+        job.record(report)
+        if report.jpegs:
+            self._lane.submit(job, loader.shared, report.jpegs)
+        if not report.decoded:
+            loader.resume()
+            return
+        pixels = tray[: len(report.decoded)].to(self.device, non_blocking=True, copy=True)
+        mark(self.device)()
+        loader.resume()
+        self._model.queue.put(Decoded(job, np.array(report.decoded), pixels))
+
+    def _blame(self, job: Job, order: Order, death: LoaderDiedError) -> None:
+        """Reject the image that a loader hung on, or died on twice. The rest of its order is asked for again."""
+        job.deaths[death.row] += 1
+        if death.row is None:
+            if job.deaths[None] > 2 * len(self._loaders):
+                job.fail(LookalikeError(f"Image loaders keep dying ({death}). Check the memory and the installation."))
+            return
+        if death.signal == signal.SIGALRM:
+            verdict = Outcome.UNREACHABLE, f"decoder timed out: over {self._options.decode_timeout_s:g} s"
+        elif job.deaths[death.row] == 1:
+            return
+        elif death.signal in _CRASHES:
+            verdict = Outcome.UNDECODABLE, f"decoder crashed: {death}"
+        else:  # Killed from outside, as for want of memory: that may not happen tomorrow.
+            verdict = Outcome.UNREACHABLE, f"decoder was stopped: {death}"
+        job.record(Report(hashes={death.row: death.digest}, settled={death.row: verdict}))
+        del order.addresses[death.row]
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores
+    return min(cores, -(-quota // period))
+
+
+_shared: dict[object, Embedder] = {}
+_shared_lock = threading.RLock()
+
+
+def shared_embedder(folder: Path, options: EmbedOptions) -> Embedder:
+    """This process's one embedder, replaced when the model or the options change."""
+    key = folder_info(Path(folder)).backbone, options
+    with _shared_lock:
+        if key not in _shared or not _shared[key].usable:
+            close_shared()
+            _shared[key] = Embedder(folder, options)
+        return _shared[key]
+
+
+def close_shared() -> None:
+    with _shared_lock:
+        while _shared:
+            _shared.popitem()[1].close()

@@ -1,0 +1,48 @@
+"""The little that the pipeline's threads need from CUDA. On a CPU, each call does nothing."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger("lookalike")
+
+
+@contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """Keep this thread's work from queueing behind the model's."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        yield
+
+
+def mark(device: torch.device) -> Callable[[], None]:
+    """A function that waits for what this thread has launched so far. It sleeps, where CUDA's default would spin."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)
+    event.record(torch.cuda.current_stream(device))
+    return event.synchronize
+
+
+@contextmanager
+def pinned(memory: Tensor, device: torch.device) -> Iterator[None]:
+    """Lock shared memory in place, so that the GPU copies straight from it."""
+    if device.type != "cuda":
+        yield
+        return
+    runtime = torch.cuda.cudart()
+    if refused := int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+        log.debug("Shared memory can't be pinned (CUDA error %d), so copies to the GPU are slower.", refused)
+        # The error stays pending in this thread until a launch reports it.
+        with suppress(RuntimeError):
+            torch.ones(1, device=device)
+    try:
+        yield
+    finally:
+        if not refused:
+            runtime.cudaHostUnregister(memory.data_ptr())
