@@ -17,7 +17,7 @@ from lookalike.files import s3
 from lookalike.files.backend import CHUNK_BYTES, TooLargeError, TransientError, read_within
 from lookalike.files.guard import NotAllowedError as NotAllowedError
 from lookalike.files.local import read_regular
-from lookalike.files.locations import is_http, is_local, is_s3, redact
+from lookalike.files.locations import absolute, is_http, is_local, is_s3, redact
 from lookalike.files.retry import retried
 from lookalike.files.storage import backend_for
 
@@ -117,8 +117,8 @@ class Fetcher:
 
     def _try(self, address: str) -> Fetched:
         max_bytes, timeout_s = self.options.max_bytes, self.options.timeout_s
-        if is_local(address):
-            return Fetched(read_regular(address, max_bytes))
+        if is_local(address) or address.startswith("file://"):
+            return Fetched(read_regular(address if is_local(address) else absolute(address), max_bytes))
         if is_http(address):
             with self._get(address, {}) as response:
                 data = self._body(response)

@@ -87,6 +87,14 @@ def read_regular(path: str, max_bytes: int) -> bytes:
         os.close(descriptor)
 
 
+def read_start(path: str, size: int) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.read(descriptor, size)
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
 def whole_file(path: Path, *, create: bool = False) -> Iterator[BinaryIO]:
     """A file to write that appears at `path`, durably, only if the block ends well."""

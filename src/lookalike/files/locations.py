@@ -39,7 +39,7 @@ def absolute(location: str | Path) -> str:
     """The one spelling of what a user typed: paths and file:// URLs become absolute paths."""
     location = str(location)
     if location.lower().startswith("file://"):
-        location = unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", location))
+        location = unquote(re.sub(r"(?i)^file://(localhost(?=/))?", "", location), errors="surrogateescape")
     if is_local(location):
         return posixpath.normpath(Path(location).expanduser().absolute())
     scheme, rest = location.split("://", 1)

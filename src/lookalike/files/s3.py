@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from lookalike.files.backend import CHUNK_BYTES, Backend, Entry, TooLargeError, TransientError
 
 _BUSY = ("SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "ConditionalRequestConflict")
+_PAGE_KEYS = 1000
 _ONE_PART_BYTES = 16 * CHUNK_BYTES
 
 
@@ -36,7 +37,7 @@ class S3(Backend):
                 response_checksum_validation="when_required",
             )
             self._client = session.client("s3", config=config)
-        self._stores: dict[tuple[str, float, float, int], Any] = {}
+        self._stores: dict[tuple[str, float, float], Any] = {}
         self._lock = threading.Lock()
 
     def size(self, location: str) -> int:
@@ -87,34 +88,39 @@ class S3(Backend):
         return [found["Prefix"][skip:-1] for page in pages for found in page.get("CommonPrefixes", ())]
 
     def walk(self, prefix: str, *, recursive: bool = True) -> Iterator[Entry]:
-        """Keys in order. obstore lists for a twentieth of boto's CPU, but stops at a key such as `a//b`."""
+        after: str | None = ""
+        while after is not None:
+            entries, after = self.page(prefix, after)
+            yield from (entry for entry in entries if recursive or "/" not in entry.name)
+
+    def page(self, prefix: str, after: str) -> tuple[list[Entry], str | None]:
+        """The files that follow a name, in order, and the name to go on from if there may be more."""
         bucket, folder = _folder(prefix)
-        last = ""
-        if recursive and is_plain(f"s3://{bucket}/{folder}x"):
-            from obstore.exceptions import BaseError
+        start = folder + after if after else None
+        if (found := self._quick_page(bucket, folder, start)) is not None:
+            entries = [_entry(folder, it["path"], it["size"], it["last_modified"], it["e_tag"]) for it in found]
+            return entries, entries[-1].name if len(entries) >= _PAGE_KEYS else None
+        # A server may send an empty page that isn't the last.
+        for page in self._pages(prefix, **({"StartAfter": start} if start else {})):
+            if found := page.get("Contents"):
+                entries = [_entry(folder, it["Key"], it["Size"], it["LastModified"], it["ETag"]) for it in found]
+                files = [entry for entry in entries if entry.name and not entry.name.endswith("/")]
+                return files, entries[-1].name if page["IsTruncated"] else None
+        return [], None
 
-            try:
-                for chunk in self._store(bucket, 30, 120, retries=2).list(folder or None, chunk_size=1000):
-                    for found in chunk:
-                        key = found["path"]
-                        # obstore trims slashes from keys, so a folder marker looks like an empty file.
-                        if not key.startswith(folder) or key <= last or not found["size"]:
-                            if not self._is_file(f"s3://{bucket}/{key}"):
-                                continue
-                        last = key
-                        yield Entry(key[len(folder) :], found["size"], found["last_modified"], _token(found["e_tag"]))
-                return
-            except (BaseError, OSError, ValueError):
-                pass  # boto carries on from the last key, or says what is wrong.
-        yield from self.walk_after(prefix, last[len(folder) :], recursive=recursive)
+    def _quick_page(self, bucket: str, folder: str, start: str | None) -> list[Any] | None:
+        """obstore lists for a twentieth of boto's CPU. None where it can't be trusted with this page."""
+        # It drops the slashes around a key, so "/a" passes for "a", and a folder's marker for an empty file.
+        if not is_plain(f"s3://{bucket}/{start or folder + 'x'}") or (not folder and (start or "") < "0"):
+            return None
+        from obstore.exceptions import BaseError
 
-    def walk_after(self, prefix: str, name: str, *, recursive: bool = True) -> Iterator[Entry]:
-        folder = _folder(prefix)[1]
-        options = ({"StartAfter": folder + name} if name else {}) | ({} if recursive else {"Delimiter": "/"})
-        for page in self._pages(prefix, **options):
-            for found in page.get("Contents", ()):
-                if not (key := found["Key"]).endswith("/"):
-                    yield Entry(key[len(folder) :], found["Size"], found["LastModified"], _token(found["ETag"]))
+        try:
+            pages = self._store(bucket, 30, 120).list(folder or None, offset=start, chunk_size=_PAGE_KEYS)
+            found = list(next(pages, []))
+        except (BaseError, OSError, ValueError):
+            return None  # A key such as "a//b", or a failure that boto will retry and explain.
+        return found if all(it["size"] for it in found) else None
 
     def read(self, location: str, max_bytes: int, timeout_s: float, within_s: float) -> bytes:
         """One try at an object that `is_plain`, for a fraction of boto's CPU."""
@@ -122,7 +128,7 @@ class S3(Backend):
 
         bucket, key = _object(location).values()
         try:
-            result = self._store(bucket, timeout_s, within_s, retries=0).get(key)
+            result = self._store(bucket, timeout_s, within_s).get(key)
             if result.meta["size"] > max_bytes:
                 raise TooLargeError(max_bytes)
             return result.bytes().to_bytes()
@@ -133,25 +139,18 @@ class S3(Backend):
         except exceptions.BaseError as error:
             raise TransientError(str(error).splitlines()[0][:300]) from None
 
-    def _is_file(self, location: str) -> bool:
-        try:
-            self.size(location)
-        except FileNotFoundError:
-            return False
-        return True
-
     def _pages(self, prefix: str, **options: str) -> Iterator[dict[str, Any]]:
         bucket, folder = _folder(prefix)
         with _translated(prefix):
             yield from self._client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=folder, **options)
 
-    def _store(self, bucket: str, timeout_s: float, within_s: float, retries: int) -> Any:
+    def _store(self, bucket: str, timeout_s: float, within_s: float) -> Any:
         with self._lock:
-            if (key := (bucket, timeout_s, within_s, retries)) not in self._stores:
+            if (key := (bucket, timeout_s, within_s)) not in self._stores:
                 self._stores[key] = self._new_store(*key)
             return self._stores[key]
 
-    def _new_store(self, bucket: str, timeout_s: float, within_s: float, retries: int) -> Any:
+    def _new_store(self, bucket: str, timeout_s: float, within_s: float) -> Any:
         from botocore.exceptions import ClientError
         from obstore.store import S3Store
 
@@ -172,7 +171,7 @@ class S3(Backend):
         return S3Store(
             bucket,
             client_options=options,
-            retry_config={"max_retries": retries},
+            retry_config={"max_retries": 0},
             credential_provider=provider,
             **config,
         )
@@ -228,8 +227,8 @@ def _folder(prefix: str) -> tuple[str, str]:
     return bucket, key and key.removesuffix("/") + "/"
 
 
-def _token(etag: str) -> str:
-    return etag.strip('"')
+def _entry(folder: str, key: str, size: int, modified: datetime, etag: str) -> Entry:
+    return Entry(key[len(folder) :], size, modified, etag.strip('"'))
 
 
 @contextmanager

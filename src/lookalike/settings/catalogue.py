@@ -1,8 +1,9 @@
 """How a catalogue is read."""
 
+import codecs
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from lookalike.settings.base import Slice
 
@@ -15,3 +16,13 @@ class CatalogueSettings(Slice):
     id_column: str | None = Field(None, description="The table column that names the image.")
     label_column: str | None = Field(None, description="The table column that names the product.")
     category_column: str | None = Field(None, description="The table column that holds the coarser class.")
+    updated_column: str | None = Field(None, description="The table column that changes when a URL's image does.")
+    encoding: str = Field("utf-8", description="The encoding of a CSV, TSV or JSON Lines table, such as cp1252.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError("expected an encoding such as utf-8, utf-16 or cp1252") from None

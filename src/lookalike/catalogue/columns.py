@@ -1,0 +1,134 @@
+"""Which of a table's columns plays which part."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lookalike.errors import UsageError
+from lookalike.settings.catalogue import CatalogueSettings
+
+# Names as `key` spells them. The first group with a match decides; two matches within it are ambiguous.
+_NAMES = {
+    "uri": (
+        "uri",
+        "url|path|(image|img|photo|picture)(url|uri|link|path|src)s?",
+        "images?|img|photos?|pictures?|(image)?file(name|path)?|urls|paths|uris",
+        "(image|photo|picture)(url|link)?0?1",
+    ),
+    "id": ("id", "imageid"),
+    "label": ("label", "sku", "productid"),
+    "category": ("category", "productcategory|producttype", "googleproductcategory"),
+    "updated": ("updatedat", "updated|modified(at)?|last(modified|updated)"),
+}
+_MORE_IMAGES = r"(additional|extra)image(link|url|path)?s?\d*|(image|photo|picture)(url|link)?\d+"
+# A kept column with one of these names is published under another.
+_OURS = {"id", "uri", "address", "token", "size", "modified", "label", "category", "problem", "hash", "content_hash"}
+_OURS |= {"score", "rank", "reason", "row", "key", "vector"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column by its name in the table, and the SQL for its text in the relation `raw`."""
+
+    name: str
+    text: str
+    is_list: bool = False
+
+
+@dataclass(frozen=True)
+class Columns:
+    """`images` holds the main image's column first. `kept` is by published name."""
+
+    parts: dict[str, Column]
+    images: list[Column]
+    kept: dict[str, Column]
+    label_from_folder: bool
+
+    @property
+    def mapping(self) -> dict[str, str]:
+        names = {part: column.name for part, column in self.parts.items()}
+        names |= {"uri": ", ".join(column.name for column in self.images)} if self.images else {}
+        return names | {name: column.name for name, column in self.kept.items() if key(name) != key(column.name)}
+
+    def text(self, part: str) -> str:
+        return f"clean({self.parts[part].text})" if part in self.parts else "NULL::VARCHAR"
+
+
+def key(name: str) -> str:
+    """A name without its case, spaces and punctuation, or the prefix of Google's feeds."""
+    return re.sub(r"^\W*g:|[\W_]", "", name.casefold())
+
+
+def names_images(name: str, settings: CatalogueSettings) -> bool:
+    if settings.uri_column:
+        return key(name) == key(settings.uri_column)
+    return any(re.fullmatch(pattern, key(name)) for pattern in _NAMES["uri"])
+
+
+def choose(available: Sequence[Column], settings: CatalogueSettings, *, need_image: bool = True) -> Columns:
+    asked = {part: getattr(settings, f"{part}_column") for part in _NAMES}
+    if settings.labels and asked["label"]:
+        raise UsageError("--labels folder and --label-column both say where labels come from. Give one of them.")
+    parts = {part: _named(available, name, f"--{part}-column") for part, name in asked.items() if name}
+    free = [column for column in available if column not in parts.values()]
+    for part, patterns in _NAMES.items():
+        if part in parts or (part == "label" and settings.labels):
+            continue
+        for pattern in patterns:
+            # A column that an option gives another part may still name the product: --id-column sku.
+            found = [
+                column for column in (free if part == "uri" else available) if re.fullmatch(pattern, key(column.name))
+            ]
+            if len(found) > 1:
+                raise UsageError(
+                    f"The header row has {len(found)} candidates for `{part}`: {listed(found)}. "
+                    f"Choose one with --{part}-column."
+                )
+            if found:
+                parts[part] = found[0]
+                break
+    if need_image and "uri" not in parts:
+        raise no_image_column(listed(available))
+    images = [parts["uri"]] if "uri" in parts else []
+    images += [column for column in free if column not in images and re.fullmatch(_MORE_IMAGES, key(column.name))]
+    if "label" not in parts and "id" in parts and not settings.labels and need_image and holds_several(images):
+        parts["label"] = parts["id"]  # A row with several images is a product.
+    return Columns(parts, images, _kept(available, parts, settings), bool(settings.labels))
+
+
+def holds_several(images: Sequence[Column]) -> bool:
+    return len(images) > 1 or images[0].is_list or key(images[0].name).endswith("s")
+
+
+def listed(columns: Sequence[Column]) -> str:
+    return ", ".join(repr(column.name[:40]) for column in columns[:30]) or "none"
+
+
+def no_image_column(found: str) -> UsageError:
+    return UsageError(
+        f"Expected a header with an image column (uri, url, image_url, image_link or path), but found {found}. "
+        "Name the column with --uri-column."
+    )
+
+
+def _named(available: Sequence[Column], name: str, option: str) -> Column:
+    found = [column for column in available if column.name == name]
+    found = found or [column for column in available if key(column.name) == key(name)]
+    if len(found) != 1:
+        raise UsageError(
+            f"{option} names {name!r}, but the header row has {len(found) or 'no'} such columns: it holds "
+            f"{listed(available)}. Correct the option or the table."
+        )
+    return found[0]
+
+
+def _kept(available: Sequence[Column], parts: dict[str, Column], settings: CatalogueSettings) -> dict[str, Column]:
+    kept: dict[str, Column] = {}
+    for name in settings.keep_columns:
+        column = _named(available, name, "--keep-columns")
+        if column in kept.values() or (name.lower() in _OURS and parts.get(name.lower()) == column):
+            continue
+        while name.lower() in _OURS or name.lower() in map(str.lower, kept):
+            name = f"catalogue_{name}"
+        kept[name] = column
+    return kept

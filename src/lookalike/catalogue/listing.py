@@ -1,0 +1,99 @@
+"""A catalogue of any kind, as one Parquet file with a row per item."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from lookalike.catalogue import folder, readers, sql, table, vectors
+from lookalike.catalogue.places import implied_allow
+from lookalike.errors import LookalikeError, UsageError
+from lookalike.files import storage
+from lookalike.files.locations import absolute, is_http, is_local, redact
+from lookalike.settings.catalogue import CatalogueSettings
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`path` has a row per item: id (unique), uri, address, token, size, modified, label, category, problem, `kept`.
+
+    `address` is what to fetch, where that differs from `uri`. `token` changes with the content, and is null for a URL
+    that has to be asked. `problem` says why the item can't be indexed. Supplied vectors add `hash`, and set `dim`.
+    """
+
+    path: Path
+    count: int
+    kept: list[str]
+    skipped: int
+    mapping: dict[str, str]
+    allow: tuple[str, ...]
+    dim: int | None
+
+
+def list_catalogue(
+    location: str,
+    settings: CatalogueSettings,
+    scratch: Path,
+    *,
+    exclude: Sequence[str] = (),
+    memory_bytes: int,
+    on_vectors: vectors.OnVectors | None = None,
+) -> Listing:
+    """List a folder, prefix or table. Nothing under `exclude` is an item of a folder."""
+    location = absolute(location)
+    try:
+        # Arrow batches and Python's objects take the other half.
+        with sql.connect(scratch, memory_bytes // 2) as db:
+            listing = _list(db, location, settings, scratch, [absolute(prefix) for prefix in exclude], on_vectors)
+    except (OSError, duckdb.Error, pa.ArrowInvalid) as error:
+        if isinstance(error, duckdb.InterruptException):
+            raise KeyboardInterrupt from None
+        why = str(error).splitlines()[0]
+        raise LookalikeError(redact(f"Can't list {location} in full: {why}")) from error
+    if not listing.count:
+        others = f", only {listing.skipped:,} other files" if listing.skipped else ""
+        raise LookalikeError(f"Expected images in {redact(location)}, but found none{others}. Check the location.")
+    return listing
+
+
+def _list(
+    db: sql.Connection,
+    location: str,
+    settings: CatalogueSettings,
+    scratch: Path,
+    exclude: list[str],
+    on_vectors: vectors.OnVectors | None,
+) -> Listing:
+    allow = (*settings.allow, *implied_allow(location))
+    path = scratch / f"listing-{uuid.uuid4().hex}.parquet"
+
+    def save(query: str) -> int:
+        return db.execute(f"COPY ({query}) TO {sql.literal(path)} (FORMAT parquet)").fetchall()[0][0]
+
+    parts = [location]
+    if not _is_file(location):
+        found = folder.scan(db, location, exclude, settings)
+        if not (parts := found.tables):
+            if settings.keep_columns:
+                raise UsageError(f"--keep-columns needs a table, but {redact(location)} is a folder. Leave it out.")
+            return Listing(path, save(found.query), [], found.skipped, {}, allow, None)
+    table.define_macros(db)
+    with readers.opened(parts, scratch, allow) as paths:
+        kind, dim = readers.kind_of(parts[0]), None
+        if kind == "parquet" and vectors.are_supplied(paths[0]):
+            columns, query, dim = vectors.read(db, paths, settings, on_vectors)
+        else:
+            columns = readers.read(db, kind, paths, settings)
+            query = table.items(db, columns, location, allow)
+        return Listing(path, save(query), list(columns.kept), 0, columns.mapping, allow, dim)
+
+
+def _is_file(location: str) -> bool:
+    if is_local(location):
+        if not Path(location).exists():
+            raise LookalikeError(f"Expected a folder or a table at {location}, but nothing is there. Check the path.")
+        return not Path(location).is_dir()
+    return is_http(location) or (readers.is_table_name(location) and storage.exists(location))

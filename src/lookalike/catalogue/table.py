@@ -1,0 +1,154 @@
+"""From a table's rows to items: one per image, each with an id of its own."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from lookalike.catalogue import places, sql, tokens
+from lookalike.catalogue.columns import Column, Columns, holds_several, key
+from lookalike.errors import LookalikeError
+from lookalike.files.locations import SIGNED, is_http
+
+_RESOLVED = pa.schema([("cell", pa.string()), ("resolved", pa.string())])
+_IS_HTTP = "regexp_matches(address, '^https?://')"
+
+
+def define_macros(db: sql.Connection) -> None:
+    """`clean` trims a cell and makes a blank one null. `redacted` takes the secrets out of the URLs in one."""
+    edge = r"[\s\p{Z}\x{200b}\x{feff}]"
+    db.execute(rf"""
+        CREATE MACRO clean(cell) AS nullif(if(ascii(cell) > 32 AND ascii(cell) < 128
+            AND ascii(right(cell, 1)) > 32 AND ascii(right(cell, 1)) < 128,
+            cell, regexp_replace(cell, '^{edge}+|{edge}+$', '', 'g')), '');
+        CREATE MACRO public_uri(url) AS {places.public("url")};
+        CREATE MACRO redacted(cell) AS if(contains(cell, '://'), array_to_string(list_transform(
+            regexp_extract_all(cell, '(?i)https?://[^\s"''<>|]*|(?s:.)[^hH]*'), lambda part: public_uri(part)), ''), cell)
+    """)
+
+
+def items(db: sql.Connection, columns: Columns, location: str, allow: tuple[str, ...]) -> str:
+    """The query that gives the listing of the rows in `raw`."""
+    base = places.base_of(location)
+    _one_row_per_image(db, columns, base)
+    places.check(db, "images", location, allow)
+    _name_items(db, columns, base)
+    unknown = places.unknown_scheme("address")
+    sql.load(db, "found", tokens.FOUND, tokens.look_up(db, f"FROM images WHERE NOT {_IS_HTTP} AND NOT {unknown}"))
+    return rf"""
+        SELECT id, uri, nullif(address, uri) AS address,
+            if({_IS_HTTP}, 'updated:' || updated, token) AS token, size,
+            coalesce(modified, CASE
+                WHEN updated ~ '\d{{4}}[-/].*' THEN try_cast(updated AS TIMESTAMPTZ)
+                WHEN updated ~ '\d{{10}}' THEN to_timestamp(updated::BIGINT)
+                WHEN updated ~ '\d{{13}}' THEN to_timestamp(updated::BIGINT / 1000) END) AS modified,
+            label, category,
+            CASE WHEN address IS NULL THEN 'no image in row ' || row
+                WHEN {_IS_HTTP} THEN NULL
+                WHEN {unknown} THEN 'not a kind of URL that can be read'
+                WHEN name IS NULL THEN 'not found' ELSE problem END AS problem
+            {published(columns)}
+        FROM items LEFT JOIN found ON name = address ORDER BY row, position
+    """
+
+
+def described(columns: Columns) -> str:
+    """SQL for what a row of `raw` says of its item: given_id, label, category and the kept k0, k1..."""
+    kept = "".join(f", redacted(clean({column.text})) AS k{at}" for at, column in enumerate(columns.kept.values()))
+    label, category = (f"nfc_normalize(redacted({columns.text(part)}))" for part in ("label", "category"))
+    return f"redacted({columns.text('id')}) AS given_id, {label} AS label, {category} AS category {kept}"
+
+
+def published(columns: Columns) -> str:
+    return "".join(f", k{at} AS {sql.identifier(name)}" for at, name in enumerate(columns.kept))
+
+
+def refuse_shared_ids(db: sql.Connection, relation: str, what: str, noun: str) -> None:
+    """`what` is SQL for the thing that an id names."""
+    for name, first, second, same in db.sql(f"""
+        SELECT id, min(row), max(row), count(DISTINCT {what}) = 1 FROM {relation}
+        WHERE hash(id) IN (SELECT hash(id) FROM {relation} GROUP BY 1 HAVING count(*) > 1)
+        GROUP BY id HAVING count(*) > 1 ORDER BY 3 LIMIT 1
+    """).fetchall():
+        fix = "If it names a product, pass its column to --label-column and a unique one to --id-column, or rename it."
+        if same:
+            raise LookalikeError(f"Rows {first} and {second} of the table both have the id {name!r}. Remove one.")
+        raise LookalikeError(f"Rows {first} and {second} of the table give the id {name!r} to two {noun}. {fix}")
+
+
+def _one_row_per_image(db: sql.Connection, columns: Columns, base: str) -> None:
+    """Make `images`, in which a row without any has a null address."""
+    cells = ", ".join(f"clean({column.text}) AS i{at}" for at, column in enumerate(columns.images))
+    lists = ", ".join(_split(f"i{at}", column) for at, column in enumerate(columns.images))
+    db.execute(f"""
+        CREATE TABLE cells AS
+        WITH named AS (SELECT row, {cells}, {columns.text("updated")} AS updated, {described(columns)} FROM raw),
+        listed AS (SELECT *, list_filter(list_concat({lists}), lambda cell: cell <> '') AS every FROM named),
+        once AS (SELECT *, CASE len(every) WHEN 0 THEN [NULL] WHEN 1 THEN every
+            ELSE list_filter(every, lambda cell, at_: list_position(every, cell) = at_) END AS own FROM listed)
+        SELECT row, updated, given_id, label, category {"".join(f", k{at}" for at in range(len(columns.kept)))},
+            unnest(own) AS cell, generate_subscripts(own, 1) AS position
+        FROM once
+    """)
+    plain = places.resolve_plain("cell", base)
+
+    def resolved() -> Iterator[pa.Table]:
+        for batch in sql.batches(db, f"SELECT DISTINCT cell FROM cells WHERE cell IS NOT NULL AND {plain} IS NULL"):
+            cells = batch.column(0).to_pylist()
+            yield pa.table([cells, [places.resolve(cell, base) for cell in cells]], schema=_RESOLVED)
+
+    sql.load(db, "unusual", _RESOLVED, resolved())
+    db.execute(f"""
+        CREATE TABLE images AS
+        SELECT * EXCLUDE (resolved), coalesce(resolved, {plain}) AS address, public_uri(address) AS uri
+        FROM cells LEFT JOIN unusual USING (cell);
+        DROP TABLE cells; DROP VIEW raw; DROP TABLE IF EXISTS lines
+    """)
+
+
+def _split(cell: str, column: Column) -> str:
+    """SQL for the images in a cell. File names and URLs hold commas too, so a comma alone splits few cells."""
+    by_comma = key(column.name).endswith("s") or key(column.name).startswith(("additional", "extra"))
+    return rf"""CASE
+        WHEN {cell} IS NULL THEN []
+        WHEN NOT regexp_matches({cell}, '^\[|[\s,;|]') THEN [{cell}]
+        WHEN starts_with({cell}, '[') AND json_valid({cell})
+            THEN list_transform(json_extract_string({cell}, '$[*]'), lambda image: clean(image))
+        WHEN {cell} ~ '\[''.*''\]' THEN regexp_extract_all({cell}, '''([^'']*)''', 1)
+        WHEN regexp_matches({cell}, '^[a-zA-Z0-9]+://') THEN string_split(
+            regexp_replace(rtrim({cell}, ',;| '), '[\s,;|]+([a-zA-Z0-9]+://)', chr(0) || '\1', 'g'), chr(0))
+        WHEN {by_comma} THEN regexp_split_to_array({cell}, '\s*[,;|\n]\s*')
+        ELSE [{cell}] END"""
+
+
+def _name_items(db: sql.Connection, columns: Columns, base: str) -> None:
+    """Make `items`: the images, each with a unique id, without rows that only repeat another."""
+    # URLs that differ only in a bare token may be different images, and must not pass for one.
+    db.execute(rf"""
+        UPDATE images SET uri = uri || '#' || left(sha256(address), 16), cell = uri || '#' || left(sha256(address), 16)
+        WHERE uri IN (
+            SELECT uri FROM images WHERE uri <> address AND NOT regexp_matches(replace(address, '?', '&'), '{SIGNED}')
+            GROUP BY uri HAVING count(DISTINCT split_part(address, '?', 2)) > 1)
+    """)
+    if columns.label_from_folder:
+        path = f"if({_IS_HTTP}, url_decode(split_part(uri, '?', 1)), uri)"
+        db.execute(f"UPDATE images SET label = nullif(nfc_normalize(split_part({path}, '/', -2)), '')")
+    elif "label" not in columns.parts and "id" in columns.parts and not holds_several(columns.images):
+        if db.sql("FROM images WHERE position > 1 LIMIT 1").fetchall():  # Its cells hold lists after all.
+            db.execute("UPDATE images SET label = given_id")
+            columns.parts["label"] = columns.parts["id"]
+    as_written = f"if(uri = address {'' if is_http(base) else f'OR NOT {_IS_HTTP}'}, redacted(cell), uri)"
+    content = "given_id, uri, label, category" + "".join(f", k{at}" for at in range(len(columns.kept)))
+    db.execute(f"""
+        CREATE VIEW named AS SELECT *,
+            coalesce(given_id || if(position > 1, '#' || position, ''), {as_written}, 'row ' || row) AS id FROM images;
+        CREATE TABLE shared AS SELECT hash(id) AS hashed FROM named GROUP BY 1 HAVING count(*) > 1;
+        CREATE TABLE repeated AS
+        SELECT * REPLACE (if(given_id IS NULL AND row_number() OVER same_id > 1,
+            id || '#' || row_number() OVER same_id, id) AS id)
+        FROM (FROM named WHERE hash(id) IN (FROM shared)
+            QUALIFY row_number() OVER (PARTITION BY id, {content} ORDER BY updated DESC, row, position) = 1)
+        WINDOW same_id AS (PARTITION BY id ORDER BY row, position);
+        CREATE VIEW items AS FROM named WHERE hash(id) NOT IN (FROM shared) UNION ALL FROM repeated
+    """)
+    if db.sql("FROM shared LIMIT 1").fetchall():
+        refuse_shared_ids(db, "items", "coalesce(uri, '')", "images")

@@ -1,0 +1,94 @@
+"""Catalogues that bring their own vectors: Parquet with `id` and `vector`, read in one pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
+
+from lookalike.catalogue import readers, sql, table
+from lookalike.catalogue.columns import Columns, choose, key, listed
+from lookalike.errors import LookalikeError, UsageError
+from lookalike.settings.catalogue import CatalogueSettings
+
+OnVectors = Callable[[NDArray[np.bytes_], NDArray[np.floating]], None]
+_BATCH_ROWS = 4096
+_HASHED = pa.schema([("hash", pa.binary(16)), ("problem", pa.string())])
+
+
+def are_supplied(path: Path) -> bool:
+    return _vector_column(pq.read_schema(path)) is not None
+
+
+def read(
+    db: sql.Connection, paths: Sequence[Path], settings: CatalogueSettings, on_vectors: OnVectors | None
+) -> tuple[Columns, str, int]:
+    """Hand every sound vector to `on_vectors`. Returns the columns, the listing's query and the dimension."""
+    available = readers.read_parquet(db, paths)
+    columns = choose([column for column in available if key(column.name) != "vector"], settings, need_image=False)
+    if "id" not in columns.parts:
+        raise UsageError(f"Vectors need an `id` column, but the table has {listed(available)}. Use --id-column.")
+    uri = f"redacted({columns.text('uri')})"
+    rows = f"SELECT row, {uri} AS uri, {table.described(columns)} FROM raw"
+    db.execute(f"CREATE VIEW ids AS SELECT row, given_id AS id FROM ({rows}) WHERE given_id IS NOT NULL")
+    table.refuse_shared_ids(db, "ids", "row", "vectors")
+    dim = _dimension(paths)
+    hashes = paths[0].with_name("hashes")
+    with pq.ParquetWriter(
+        hashes, _HASHED, compression="none", use_dictionary=["problem"], write_statistics=False
+    ) as out:
+        for vectors in _vectors(paths):
+            out.write_table(_hash(vectors, dim, on_vectors))
+    db.execute(f"CREATE VIEW joined AS SELECT *, given_id AS id FROM ({rows}) POSITIONAL JOIN {sql.parquet([hashes])}")
+    query = f"""
+        SELECT coalesce(id, 'row ' || row) AS id, uri, NULL::VARCHAR AS address, NULL::VARCHAR AS token,
+            NULL::BIGINT AS size, NULL::TIMESTAMPTZ AS modified, label, category,
+            if(given_id IS NULL, 'no id in row ' || row, problem) AS problem {table.published(columns)}, hash
+        FROM joined
+    """
+    return columns, query, dim
+
+
+def _vector_column(schema: pa.Schema) -> str | None:
+    return next((name for name in schema.names if key(name) == "vector"), None)
+
+
+def _vectors(paths: Sequence[Path]) -> Iterator[pa.Array]:
+    for path in paths:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            name = _vector_column(file.schema_arrow)
+            kind = file.schema_arrow.field(name).type if name else None
+            if not pa.types.is_floating(getattr(kind, "value_type", pa.null())):
+                raise LookalikeError(f"Expected `vector` to hold lists of floats in every file, but found {kind}.")
+            for batch in file.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False):
+                yield batch.column(0)
+
+
+def _dimension(paths: Sequence[Path]) -> int:
+    """The commonest length among the first vectors."""
+    for vectors in _vectors(paths):
+        lengths = pc.list_value_length(vectors).fill_null(0).to_numpy()
+        if lengths.any():
+            return int(np.bincount(lengths[lengths > 0]).argmax())
+    raise LookalikeError("Expected vectors in the table's `vector` column, but found none. Export it again.")
+
+
+def _hash(vectors: pa.Array, dim: int, on_vectors: OnVectors | None) -> pa.Table:
+    lengths = pc.list_value_length(vectors).fill_null(0).to_numpy()
+    sound = lengths == dim
+    # A null inside a vector becomes NaN, and is rejected as that.
+    values = (vectors if sound.all() else vectors.filter(sound)).flatten().to_numpy(zero_copy_only=False)
+    rows = values.reshape(-1, dim)
+    hashes = np.zeros(len(vectors), "S16")
+    hashes[sound] = np.frombuffer(b"".join(map(xxh3_128_digest, rows)), "S16")
+    if on_vectors and len(rows):
+        on_vectors(hashes[sound], rows)
+    problems = pa.nulls(len(vectors), pa.string())
+    if not sound.all():
+        wrong = (f"the vector has {length} values, not {dim}" if length else "no vector" for length in lengths)
+        problems = pa.array(list(wrong), mask=sound)
+    return pa.table([pa.array(hashes, pa.binary(16), mask=~sound), problems], schema=_HASHED)
