@@ -48,11 +48,9 @@ def draw_catalogue(
     folder: Path, *, labels: int = 24, per_label: int = 10, queries_per_label: int = 2, size: int = 256, seed: int = 0
 ) -> Drawn:
     """Draw `images/<label>/` and `queries/<label>/` under `folder`. The same arguments give the same bytes."""
-    looks = {name: list(itertools.product(_COLOURS, _PATTERNS)) for name in _SHAPES}
+    looks = {name: _looks(random.Random(f"{seed}/{name}")) for name in _SHAPES}
     if labels > (most := sum(map(len, looks.values()))):
         raise UsageError(f"The demo can draw at most {most} products, and {labels} were asked for. Ask for fewer.")
-    for name, choices in looks.items():
-        random.Random(f"{seed}/{name}").shuffle(choices)
 
     rows: dict[str, list[tuple[str, str, str]]] = {"images": [], "queries": []}
     for category in itertools.islice(itertools.cycle(_SHAPES), labels):
@@ -73,6 +71,16 @@ def draw_catalogue(
         with path.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("uri", "label", "category"), *rows[part]])
     return drawn
+
+
+def _looks(rng: random.Random) -> list[tuple[str, str]]:
+    """Every colour and pattern, in pairs that differ only in colour, as a shop's variants do."""
+    pairs: list[tuple[tuple[str, str], ...]] = []
+    for pattern in _PATTERNS:
+        looks = [(colour, pattern) for colour in rng.sample(list(_COLOURS), len(_COLOURS))]
+        pairs += zip(looks[::2], looks[1::2], strict=True)
+    rng.shuffle(pairs)
+    return [look for pair in pairs for look in pair]
 
 
 def _photograph(product: Image.Image, rng: random.Random) -> Image.Image:
