@@ -6,7 +6,19 @@ from pydantic import Field
 
 from lookalike.settings.base import ResourceSettings
 
+LossName = Literal["contrastive", "triplet", "infonce", "proxynca"]
+
 
 class TrainingSettings(ResourceSettings):
-    train: Literal["head", "blocks"] = Field("blocks", description="What to train.")
-    loss: Literal["auto", "contrastive", "triplet", "infonce", "proxynca"] = Field("auto", description="The loss.")
+    train: Literal["head", "blocks"] = Field(
+        "blocks", description="What to train: a projection of stored vectors, or the last transformer blocks."
+    )
+    loss: Literal["auto", LossName] = Field("auto", description="The loss. auto picks by the shape of the labels.")
+    dim: int | None = Field(None, ge=2, description="Train a head that gives this many dimensions.")
+    blocks: int = Field(2, ge=1, description="How many of the last transformer blocks to tune.")
+    augment: bool | None = Field(
+        None, description="Tune blocks on altered images, not cached tokens. On by default on a GPU."
+    )
+    steps: int | None = Field(None, ge=1, description="Training steps. By default they grow with the images.")
+    batch_size: int | None = Field(None, ge=4, le=1024, description="Images in a training step.")
+    learning_rate: float | None = Field(None, gt=0, description="The peak learning rate.")

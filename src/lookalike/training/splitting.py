@@ -1,0 +1,83 @@
+"""Which labelled images are trained on, which validate, and which are kept for the gate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+
+FEW_IMAGES = 8
+"""A label with fewer images is never divided: its other images would give a held-out one away."""
+_HELD_OUT_AT_MOST = 2000
+_RESERVED_AT_LEAST = 400
+
+
+@dataclass(frozen=True)
+class Split:
+    """Sorted rows, no two parts sharing one. Rows in none are outside the sample, or alone in their label."""
+
+    training: Rows
+    validation: Rows
+    reserved: Rows
+
+
+def split(ids: pa.ChunkedArray, labels: pa.DictionaryArray, *, reserve: bool, max_images: int, seed: int) -> Split:
+    """Reserve gate queries, sample at most `max_images` of the rest, and take a tenth of those for validation."""
+    random = np.random.default_rng(seed)
+    codes = labels.indices.to_numpy().astype(np.int64)
+    rows = np.flatnonzero(np.bincount(codes)[codes] > 1)
+    reserved = rows[:0]
+    if reserve:
+        # Keyed by name, not by seed or position, so that later runs reserve the same images. The gate can only use
+        # those that neither the live model nor the new one has seen.
+        wanted = min(max(len(rows) / 5, _RESERVED_AT_LEAST), len(rows) / 3, _HELD_OUT_AT_MOST)
+        reserved, rows = _hold_out(rows, codes, wanted, _keys(ids), _keys(labels.dictionary))
+    rows = _sample(rows, codes, max_images, random)
+    wanted = min(len(rows) / 10, _HELD_OUT_AT_MOST)
+    validation, rows = _hold_out(rows, codes, wanted, random.random(len(codes)), random.random(len(labels.dictionary)))
+    return Split(rows, validation, reserved)
+
+
+def _hold_out(
+    rows: Rows, codes: Rows, wanted: float, image_keys: NDArray[np.float64], label_keys: NDArray[np.float64]
+) -> tuple[Rows, Rows]:
+    """About `wanted` rows and the others: the same share of each large label, and of the small labels whole."""
+    codes = codes[rows]
+    sizes = np.bincount(codes, minlength=len(label_keys))
+    small = np.flatnonzero((sizes > 0) & (sizes < FEW_IMAGES))
+    label_place = np.ones(len(sizes))
+    label_place[small[np.argsort(label_keys[small])]] = (np.arange(len(small)) + 0.5) / max(len(small), 1)
+    image_place = (_ranks(codes, image_keys[rows]) + label_keys[codes]) / sizes[codes]
+    held = np.where(sizes[codes] < FEW_IMAGES, label_place[codes], image_place) * len(rows) < wanted
+    return rows[held], rows[~held]
+
+
+def _sample(rows: Rows, codes: Rows, max_images: int, random: np.random.Generator) -> Rows:
+    """Trim the largest labels first, and only then leave labels out, so that each image keeps its positives."""
+    if len(rows) <= max_images:
+        return rows
+    ranks = _ranks(codes[rows], random.random(len(rows)))
+    cap = np.searchsorted(np.bincount(ranks).cumsum(), max_images, side="right")
+    rows = rows[ranks < max(cap, FEW_IMAGES)]
+    sizes = np.bincount(codes[rows])
+    order = random.permutation(len(sizes))
+    return rows[np.isin(codes[rows], order[sizes[order].cumsum() <= max_images])]
+
+
+def _ranks(codes: Rows, keys: NDArray[np.float64]) -> Rows:
+    """Each row's place among the rows of its label, in the order of `keys`, which lie in [0, 1)."""
+    order = np.argsort(codes + keys / 2)
+    sizes = np.bincount(codes)
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return ranks
+
+
+def _keys(names: pa.Array | pa.ChunkedArray) -> NDArray[np.float64]:
+    """A number in [0, 1) for each name, the same in every run."""
+    batches = pa.table({"name": names.cast(pa.large_binary())}).to_batches(65536)
+    hashes = (xxhash.xxh3_64_intdigest(name) >> 11 for batch in batches for name in batch["name"].to_pylist())
+    return np.fromiter(hashes, np.float64, len(names)) / 2**53

@@ -1,0 +1,146 @@
+"""Groups of near-identical images: those joined by a chain of pairs at or above a cosine."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from lookalike.index.reader import IndexReader
+from lookalike.progress import track
+
+Rows = NDArray[np.int64]
+
+_NEIGHBOURS = (16, 256)
+_BLOCK = 4096
+_PENDING_PAIRS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Duplicates:
+    table: pa.Table
+    """`group`, `id`, `uri`, `label` and `score`, the cosine with the group's first item. Largest group first."""
+    groups: int
+    labelled_pairs: int
+    precision: float | None
+    """The share of labelled pairs inside groups that have the same label."""
+
+
+def find_duplicates(index: IndexReader, items: pa.Table, threshold: float) -> Duplicates:
+    """Row i of `items` (`id`, `uri`, `label`, `content_hash`) is row i of the index."""
+    content = items["content_hash"].combine_chunks().dictionary_encode().indices.to_numpy()
+    rows = np.unique(content, return_index=True)[1]
+    groups = _Groups(rows[content])
+    # An image whose last neighbour is still over the threshold may have more, so it goes on to the next round.
+    for k in _NEIGHBOURS:
+        rows = _join_neighbours(index, rows, k, threshold, groups)
+    if len(rows):
+        _join_crowds(index.reconstruct(rows), rows, threshold, groups)
+    return _describe(index, items, groups.settle())
+
+
+def to_csv(table: pa.Table) -> bytes:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    columns = [
+        pc.replace_substring_regex(column, r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])", r"'\1")  # noqa: RUF001
+        if column.type in (pa.string(), pa.large_string())
+        else column
+        for column in table.columns
+    ]
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(pa.table(columns, table.column_names), sink)
+    return sink.getvalue().to_pybytes()
+
+
+def to_parquet(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    return sink.getvalue().to_pybytes()
+
+
+class _Groups:
+    """Connected components over a stream of pairs, of which only a bounded number are held."""
+
+    def __init__(self, group: Rows) -> None:
+        self._group = group
+        self._pairs: list[Rows] = []
+        self._pending = 0
+
+    def join(self, left: Rows, right: Rows) -> None:
+        pairs = np.stack([self._group[left], self._group[right]])
+        self._pairs.append(pairs[:, pairs[0] != pairs[1]])
+        self._pending += self._pairs[-1].shape[1]
+        if self._pending > _PENDING_PAIRS:
+            self.settle()
+
+    def settle(self) -> Rows:
+        """Each row's group."""
+        if self._pending:
+            left, right = np.concatenate(self._pairs, axis=1)
+            graph = coo_array((np.ones(len(left), bool), (left, right)), shape=(len(self._group),) * 2)
+            self._group = connected_components(graph, directed=False)[1][self._group]
+        self._pairs, self._pending = [], 0
+        return self._group
+
+
+def _join_neighbours(index: IndexReader, rows: Rows, k: int, threshold: float, groups: _Groups) -> Rows:
+    """Join each row to those of its `k` neighbours that are close enough. Returns the rows for which all were."""
+    crowded = np.zeros(len(rows), bool)
+    with track("Searching", len(rows)) as advance:
+        for start in range(0, len(rows), _BLOCK):
+            block = rows[start : start + _BLOCK]
+            scores, found = index.search(index.reconstruct(block), k)
+            close = (scores >= threshold) & (found >= 0)
+            groups.join(block[close.nonzero()[0]], found[close])
+            crowded[start : start + _BLOCK] = close[:, -1]
+            advance(len(block))
+    return rows[crowded]
+
+
+def _join_crowds(vectors: NDArray[np.float32], rows: Rows, threshold: float, groups: _Groups) -> None:
+    """Finish the largest groups exactly, without comparing every pair inside one."""
+    # A neighbour of a neighbour lies within twice the angle.
+    reach = math.cos(min(2 * math.acos(threshold), math.pi)) - 1e-5
+    left = np.ones(len(rows), bool)
+    while left.any():
+        leader = left.argmax()
+        cosines = vectors @ vectors[leader]
+        cosines[leader] = 1
+        members = np.flatnonzero(left & (cosines >= threshold))
+        left[members] = False
+        groups.join(rows[members], np.full(len(members), rows[leader]))
+        rim = np.flatnonzero(left & (cosines >= reach))
+        step = max(_BLOCK**2 // len(members), 1)
+        for block in np.split(rim, range(step, len(rim), step)):
+            touching = block[(vectors[block] @ vectors[members].T >= threshold).any(axis=1)]
+            groups.join(rows[touching], np.full(len(touching), rows[leader]))
+
+
+def _describe(index: IndexReader, items: pa.Table, group: Rows) -> Duplicates:
+    sizes = np.bincount(group)[group]
+    rows = np.flatnonzero(sizes > 1)
+    rows = rows[np.lexsort((group[rows], -sizes[rows]))]
+    starts = np.diff(group[rows], prepend=-1) != 0
+    numbers = starts.cumsum()
+    firsts = rows[starts][numbers - 1]
+    scores = np.empty(len(rows))
+    for start in range(0, len(rows), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        scores[block] = np.vecdot(index.reconstruct(rows[block]), index.reconstruct(firsts[block]))
+    table = items.select(["id", "uri", "label"]).take(rows).add_column(0, "group", pa.array(numbers))
+    labelled = table.filter(pc.field("label").is_valid())
+    pairs = _pairs(labelled, ["group"])
+    precision = _pairs(labelled, ["group", "label"]) / pairs if pairs else None
+    return Duplicates(table.append_column("score", pa.array(scores.round(4))), int(starts.sum()), pairs, precision)
+
+
+def _pairs(table: pa.Table, keys: list[str]) -> int:
+    """How many pairs of rows agree on `keys`."""
+    counts = table.group_by(keys).aggregate([([], "count_all")])["count_all"].to_numpy()
+    return int((counts * (counts - 1) // 2).sum())
