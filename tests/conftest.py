@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -6,7 +9,11 @@ import pytest
 # Before anything imports Prefect, Ray, the hub or an S3 client: tests talk to nothing but their own loopback servers.
 for name in [name for name in os.environ if name.startswith(("LOOKALIKE_", "PREFECT_", "AWS_"))]:
     del os.environ[name]
+_home = tempfile.mkdtemp(prefix="tests-home-")
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
 os.environ.update(
+    PREFECT_HOME=f"{_home}/prefect",
+    XDG_CACHE_HOME=f"{_home}/cache",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     DO_NOT_TRACK="1",
     RAY_USAGE_STATS_ENABLED="0",
@@ -14,7 +21,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
 )
 
-pytest_plugins = ["tests.support.servers", "tests.support.models"]
+pytest_plugins = ["tests.support.servers", "tests.support.models", "tests.support.runs"]
 
 
 def _folder_from(variable):

@@ -1,0 +1,8 @@
+"""The Prefect flows. Each takes a `lookalike.settings.Settings`."""
+
+import lookalike.tasks  # noqa: F401  # isort: skip  (sets Prefect's defaults, so it comes first)
+from lookalike.flows.backfilling import backfill
+from lookalike.flows.pruning import prune
+from lookalike.flows.reindexing import reindex, rollout
+
+__all__ = ["backfill", "prune", "reindex", "rollout"]

@@ -58,6 +58,13 @@ class Gate:
     def refusals(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.passed and finding.check not in self.accepted]
 
+    def why_refused(self) -> str:
+        reasons = [f"{each.check}: {each.rule}: {each.value} (limit: {each.limit})." for each in self.refusals]
+        checks = sorted({finding.check for finding in self.refusals})
+        if "integrity" not in checks:
+            reasons.append("To override, promote it with " + " ".join(f"--accept {check}" for check in checks) + ".")
+        return " ".join(reasons)
+
 
 @dataclass(frozen=True)
 class Counts:
@@ -97,3 +104,7 @@ class Manifest:
     gate: Gate
     seconds: dict[str, float]
     files: dict[str, FileInfo]
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.model.fingerprint if self.model else None

@@ -1,0 +1,1 @@
+"""Metrics, and the checks of the gate."""

@@ -1,0 +1,98 @@
+"""The commands that embed and build: reindex, rollout and backfill."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lookalike.cli.options import Argument, Fit, Model, with_settings
+from lookalike.cli.output import print_json, say, size
+from lookalike.cli.running import prefect_flows
+from lookalike.cli.summary import print_summary, timing
+from lookalike.records.summary import CandidateRefusedError, RunSummary
+from lookalike.settings import Settings
+from lookalike.settings.catalogue import CatalogueSettings
+from lookalike.settings.gate import GateSettings
+from lookalike.settings.index import IndexSettings
+from lookalike.settings.run import BackfillSettings, WorkerSettings
+
+if TYPE_CHECKING:
+    from lookalike.steps.planning import Request
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and change nothing.")]
+_RUN = (Argument("catalogue"), "store", "queries", "stage", "sample", "single_writer")
+_SLICES = (IndexSettings, CatalogueSettings, WorkerSettings, GateSettings)
+
+
+@with_settings(*_RUN, *_SLICES)
+def reindex(settings: Settings, model: Model = None, fit: Fit = None, dry_run: DryRun = False) -> None:
+    """Embed what changed, build the index, gate it and publish it. This is the nightly job."""
+    from lookalike.steps.planning import Request
+
+    request = Request(model, fit)
+    _print_plan(settings, request) if dry_run else build_and_report(settings, request)
+
+
+@with_settings(*_RUN, *_SLICES)
+def rollout(
+    settings: Settings,
+    model: Annotated[str, typer.Option(help=Settings.model_fields["model"].description)],
+    fit: Fit = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Measure a model against the live one, and switch model and index together, or refuse."""
+    from lookalike.steps.planning import Request
+
+    request = Request(model, fit, may_change_model=True)
+    _print_plan(settings, request) if dry_run else build_and_report(settings, request)
+
+
+@with_settings(
+    Argument("catalogue"),
+    "store",
+    "single_writer",
+    "device",
+    "memory",
+    BackfillSettings,
+    CatalogueSettings,
+    WorkerSettings,
+)
+def backfill(settings: Settings, model: Model = None, fit: Fit = None, dry_run: DryRun = False) -> None:
+    """Embed ahead of need, in bounded slices. Each run continues where the last stopped, and publishes nothing."""
+    from lookalike.steps.planning import Request
+
+    request = Request(model, fit, may_change_model=True, bounds=settings)
+    if dry_run:
+        return _print_plan(settings, request)
+    with prefect_flows(settings, request) as flows:
+        summary = flows.backfill(settings, model, fit)
+    if settings.json_output:
+        return print_json(summary)
+    unreachable = f", of which {summary.unreachable:,} could not be fetched" if summary.unreachable else ""
+    say(f"Embedded {summary.embedded:,} images with model {summary.model}. {summary.remaining:,} remain{unreachable}.")
+    return say(f"Took {timing(summary.seconds, summary.limited_by)}")
+
+
+def build_and_report(settings: Settings, request: "Request") -> RunSummary:
+    report = print_json if settings.json_output else print_summary
+    with prefect_flows(settings, request) as flows:
+        try:
+            summary = (flows.rollout if request.may_change_model else flows.reindex)(
+                settings, request.model, request.fit
+            )
+        except CandidateRefusedError as refusal:
+            report(refusal.summary)
+            raise
+    report(summary)
+    return summary
+
+
+def _print_plan(settings: Settings, request: "Request") -> None:
+    from lookalike.steps.dry_run import dry_run
+
+    plan = dry_run(settings, request)
+    if settings.json_output:
+        print_json(plan)
+    else:
+        say(f"{plan.listed:,} items are listed; {plan.added:,} are not live yet; {plan.removed:,} live ones are gone.")
+        what = f"images ({size(plan.bytes)}) with model {plan.model}" if plan.model else f"vectors ({size(plan.bytes)})"
+        say(f"A run would read {plan.images:,} {what}. Nothing was changed.")

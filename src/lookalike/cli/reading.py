@@ -1,0 +1,83 @@
+"""The commands that use a version: download and search."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
+
+import lookalike
+from lookalike.cli.options import Source, Version, with_settings
+from lookalike.cli.output import print_json, print_table, say, size
+from lookalike.errors import UsageError
+from lookalike.files.locations import absolute, public_uri
+from lookalike.progress import log
+from lookalike.settings import Settings
+from lookalike.store import download as downloads
+from lookalike.store.layout import Store
+
+if TYPE_CHECKING:
+    from lookalike.search import Hit
+
+
+@with_settings()
+def download(
+    settings: Settings,
+    store: Annotated[str, typer.Argument(metavar="STORE", help="A store's folder, prefix or URL.")],
+    dest: Annotated[Path, typer.Argument(metavar="DEST", help="The folder for `VERSION/` and the link `current`.")],
+    version: Version = None,
+    expect_model: Annotated[
+        str | None, typer.Option(metavar="FINGERPRINT", help="Refuse an index that was built with any other model.")
+    ] = None,
+) -> None:
+    """Copy the live version, verified. Fetches only the files that changed, and resumes."""
+    result = downloads.download(Store(absolute(store)).require(), dest, version, expect_model)
+    manifest = result.manifest
+    if settings.json_output:
+        document = {"version": manifest.version, "path": str(result.path), "model": manifest.fingerprint}
+        print_json(document | {"fetched_bytes": result.fetched_bytes})
+    else:
+        say(f"{manifest.version} is at {result.path} ({size(result.fetched_bytes)} fetched)")
+
+
+@with_settings("device", "allow")
+def search(
+    settings: Settings,
+    source: Source,
+    image: Annotated[str | None, typer.Option(metavar="FILE", help="Find what looks like this image.")] = None,
+    text: Annotated[str | None, typer.Option(metavar="WORDS", help="Find this, with a CLIP or SigLIP model.")] = None,
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Find what looks like this item.")] = None,
+    k: Annotated[int, typer.Option("-k", help="How many results.")] = 10,
+    distinct: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Return each value, such as each `label`, once.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the results on a page.")] = None,
+    version: Version = None,
+) -> None:
+    """Search a version by image, text or id."""
+    if [image, text, id].count(None) != 2:
+        raise UsageError("Give exactly one of --image, --text and --id.")
+    searcher = lookalike.open(source, version, settings.device)
+    hits = cast("list[Hit]", searcher.search(image, text=text, id=id, k=k, distinct=distinct))
+    print_json([hit.as_dict() for hit in hits]) if settings.json_output else print_hits(hits)
+    if html:
+        address = absolute(image) if image else None
+        if id is not None:
+            address = searcher.table.take(searcher.table.rows_of([id]))["uri"][0].as_py()
+        _draw(html, public_uri(image) if image else text or id or "", address, hits, settings)
+
+
+def print_hits(hits: "list[Hit]") -> None:
+    rows = [{**hit.as_dict(), "score": f"{hit.score:.3f}", "uri": None} for hit in hits]
+    filled = [name for name in rows[0] if any(row[name] is not None for row in rows)] if rows else []
+    columns = list(dict.fromkeys(["score", "id", *filled]))
+    print_table(([row[name] for name in columns] for row in rows), columns)
+
+
+def _draw(path: Path, name: str, address: str | None, hits: "list[Hit]", settings: Settings) -> None:
+    from lookalike.files.fetch import FetchOptions
+    from lookalike.report.exhibits import Picture, QueryRow
+    from lookalike.report.pages import write_results
+
+    row = QueryRow(Picture(name, address, None), [Picture(hit.id, hit.uri, hit.label, hit.score) for hit in hits])
+    write_results(path, [row], FetchOptions(allow=tuple(settings.allow)))
+    log.info("Drew the results in %s", path)

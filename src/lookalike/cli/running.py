@@ -1,0 +1,27 @@
+"""Calling a flow from a command. Prefect is imported only here, when one is about to run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from lookalike.settings import Settings
+
+if TYPE_CHECKING:
+    from lookalike.steps.planning import Request
+
+
+@contextmanager
+def prefect_flows(settings: Settings, request: "Request | None" = None) -> Iterator[ModuleType]:
+    """`lookalike.flows`, with a server ready and Prefect's own log silenced: a command reports for itself."""
+    os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_SERVER_LOGGING_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_EXTRA_LOGGERS", "")
+    settings.location("store")
+    from lookalike import flows
+    from lookalike.flows.launching import launched
+
+    with launched(settings, request):
+        yield flows

@@ -1,0 +1,51 @@
+"""A run's summary, in a dozen calm lines."""
+
+from lookalike.cli.output import print_table, say
+from lookalike.records.summary import RunSummary
+
+_QUERY_KINDS = {
+    "held-out": "held-out images",
+    "catalogue-sample": "catalogue images, each without its own copies",
+    "altered-copies": "altered copies of catalogue images",
+}
+_HEADLINES = {
+    "published": "Published {}",
+    "staged": "Staged {}. `lookalike promote` makes it live.",
+    "refused": "Refused {}. The live version stays.",
+    "unchanged": "Unchanged. {} stays live.",
+}
+
+
+def print_summary(run: RunSummary) -> None:
+    say(_HEADLINES[run.status].format(run.version))
+    items = f"{run.indexed:,} indexed: {run.embedded:,} embedded, {run.reused:,} reused; "
+    items += f"{run.removed:,} removed, {run.rejected:,} rejected"
+    items += f"; {run.stale:,} could not be fetched and keep their earlier vector" if run.stale else ""
+    items += f"; {run.skipped:,} other files skipped" if run.skipped else ""
+    rows = [
+        ("Items", items),
+        ("Model", f"{run.model_name} ({run.model})" if run.model else "none: the catalogue brings its own vectors"),
+        ("Index", run.index_why),
+    ]
+    for level, values in run.metrics.items():
+        before = run.live_metrics.get(level, {})
+        figures = (
+            f"{name.removeprefix('recall')} {value:.3f}" + (f" (live {before[name]:.3f})" if name in before else "")
+            for name, value in values.items()
+        )
+        rows.append((f"{level.capitalize()} recall", "  ".join(figures)))
+    if asked := run.queries:
+        notes = {"have no possible match": asked.unmatched, "were trained on and left out": asked.trained_on}
+        more = "".join(f"; {count:,} more {note}" for note, count in notes.items() if count)
+        rows.append(("Queries", f"{asked.used:,} {_QUERY_KINDS[asked.kind]}{more}"))
+    if run.accepted:
+        rows.append(("Accepted", ", ".join(run.accepted)))
+    rows += [("Time", timing(run.seconds, run.limited_by)), ("Report", run.report)]
+    print_table((f"  {name}", text) for name, text in rows)
+
+
+def timing(seconds: dict[str, float], limited_by: str | None) -> str:
+    total = sum(seconds.values())
+    stages = ", ".join(f"{stage} {time:.1f}" for stage, time in seconds.items() if time >= 0.02 * total)
+    limit = f"; embedding was limited by {'the model' if limited_by == 'model' else limited_by}" if limited_by else ""
+    return f"{total:.1f} s ({stages}){limit}"

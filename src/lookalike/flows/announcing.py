@@ -1,0 +1,60 @@
+"""What a run leaves with Prefect: artifacts for people, and events for automations.
+
+Prefect's database is a record and never the truth, so failing to write to it doesn't fail a run.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from prefect.artifacts import create_progress_artifact, create_table_artifact, update_progress_artifact
+from prefect.events import emit_event
+
+from lookalike.progress import log
+from lookalike.records.summary import RunSummary
+from lookalike.store.layout import Store
+
+_PROGRESS_EVERY_S = 5
+
+
+def resource_id(store: Store) -> str:
+    return f"lookalike.store.{store}"
+
+
+def emit(store: Store, event: str, payload: dict[str, Any]) -> None:
+    emit_event(event, {"prefect.resource.id": resource_id(store)}, payload=payload)
+
+
+def announce(store: Store, summary: RunSummary, message: str) -> None:
+    emit(store, f"lookalike.version.{summary.status}", asdict(summary) | {"message": message})
+    with best_effort():
+        rows = [asdict(finding) for finding in summary.findings]
+        create_table_artifact(rows, key="lookalike-gate", description=f"{summary.version}: {summary.status}")
+
+
+def progress_artifact(description: str) -> Callable[[float], None]:
+    """A function to call with the share of the work that is done."""
+    artifact: Any = None
+    shown = -float("inf")
+
+    def show(share: float) -> None:
+        nonlocal artifact, shown
+        if share >= 1 or time.monotonic() - shown > _PROGRESS_EVERY_S:
+            shown = time.monotonic()
+            with best_effort():
+                if artifact is None:
+                    artifact = create_progress_artifact(100 * share, description=description)
+                else:
+                    update_progress_artifact(artifact, 100 * share)
+
+    return show
+
+
+@contextmanager
+def best_effort() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("Prefect did not take an artifact: %s", error)

@@ -1,0 +1,29 @@
+"""Embedding ahead of need."""
+
+from prefect import flow
+
+from lookalike.flows.embedding import embed_pending, start, stop_embedding
+from lookalike.flows.workers import Workers
+from lookalike.records.model import Fit
+from lookalike.records.summary import BackfillSummary
+from lookalike.settings import Settings
+from lookalike.steps.planning import Request
+
+
+@flow(name="lookalike-backfill", persist_result=False)
+def backfill(settings: Settings, model: str | None = None, fit: Fit | None = None) -> BackfillSummary:
+    """Embed a bounded slice of what `model` lacks, and publish nothing. It only adds parts, so any run may overlap."""
+    plan = start(settings, Request(model, fit, may_change_model=True, bounds=settings))
+    with plan.job as job, Workers(settings) as workers:
+        try:
+            tally = embed_pending(job, workers, plan.pending, settings.max_minutes)
+        finally:
+            stop_embedding()
+    return BackfillSummary(
+        model=plan.model.fingerprint if plan.model else None,
+        embedded=tally.embedded + plan.new_vectors,
+        remaining=plan.pending.count + plan.pending.deferred - tally.settled if plan.pending else 0,
+        unreachable=tally.attempted - tally.settled,
+        limited_by=tally.limited_by,
+        seconds=job.stopwatch.seconds,
+    )

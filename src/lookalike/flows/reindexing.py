@@ -1,0 +1,108 @@
+"""The nightly job, and the rollout, which is the same job with another model."""
+
+from dataclasses import replace
+
+from prefect import flow
+
+from lookalike.flows.announcing import announce
+from lookalike.flows.embedding import embed_listing, embed_pending, start, stop_embedding
+from lookalike.flows.workers import Workers
+from lookalike.index.choice import needs_rebuild
+from lookalike.progress import log, track
+from lookalike.records.index import IndexInfo
+from lookalike.records.model import Fit
+from lookalike.records.summary import CandidateRefusedError, RunSummary
+from lookalike.settings import Settings
+from lookalike.steps.candidate import Candidate, changes_model, is_unchanged, require_items
+from lookalike.steps.gating import Seen
+from lookalike.steps.items import Items
+from lookalike.steps.job import Job
+from lookalike.steps.planning import Plan, QuerySource, Request
+from lookalike.steps.publishing import summarise
+from lookalike.steps.shards import Tally
+from lookalike.store.parts import PartGoneError
+from lookalike.store.releases import LostRaceError
+from lookalike.tasks import embedding, indexing
+
+_RACES = 3
+_PARTS_GONE = 50
+
+
+@flow(name="lookalike-reindex", persist_result=False)
+def reindex(settings: Settings, model: str | None = None, fit: Fit | None = None) -> RunSummary:
+    """Bring the live version up to date with the catalogue. `model` may only name the live model, or a first one."""
+    return _run(settings, Request(model, fit))
+
+
+@flow(name="lookalike-rollout", persist_result=False)
+def rollout(settings: Settings, model: str, fit: Fit | None = None) -> RunSummary:
+    """Build with `model`, measure it against the live model, and switch model and index together or refuse."""
+    return _run(settings, Request(model, fit, may_change_model=True))
+
+
+def _run(settings: Settings, request: Request) -> RunSummary:
+    """Attempt the job again while another writer, or a damaged part, overtakes its plan. Vectors carry over."""
+    allowed = {LostRaceError: _RACES, PartGoneError: _PARTS_GONE}
+    earlier = Tally()
+    with Workers(settings) as workers:
+        while True:
+            try:
+                plan = start(settings, request)
+                with plan.job as job:
+                    tally = embed_pending(job, workers, plan.pending) + Tally(plan.new_vectors)
+                    earlier, tally = earlier + replace(tally, failures=()), earlier + tally
+                    return _publish(job, workers, plan, tally)
+            except (LostRaceError, PartGoneError) as error:
+                allowed[type(error)] -= 1
+                if not allowed[type(error)]:
+                    raise
+                log.info("The store changed under this run, so it is planning again")
+            finally:
+                stop_embedding()
+
+
+def _publish(job: Job, workers: Workers, plan: Plan, tally: Tally) -> RunSummary:
+    with job.stopwatch("plan"):
+        items = embedding.collect_items(job, plan.listing, plan.model, tally)
+        source = embedding.list_queries(job, plan.listing)
+    require_items(items)
+    if job.live and is_unchanged(job, items, source.uri):
+        return summarise(job, "unchanged", job.live, items, tally)
+
+    queries = embed_listing(job, workers, source.listing, plan.model) if source.listing else None
+    old = _as_the_live_model_sees(job, workers, plan, source) if changes_model(job, items) else None
+    stop_embedding()
+    candidate = _build(job, workers, items)
+    with job.stopwatch("gate"):
+        verdict = indexing.judge(job, candidate, queries, source.uri, old)
+    with job.stopwatch("publish"):
+        manifest = indexing.describe(job, candidate, verdict, tally, source.uri, old)
+        status = indexing.release(job, candidate, manifest)
+
+    summary = summarise(job, status, manifest, items, tally)
+    message = f"{manifest.version} was {status}. {manifest.gate.why_refused() if status == 'refused' else ''}".strip()
+    announce(job.store, summary, message)
+    if status == "refused":
+        raise CandidateRefusedError(message, summary)
+    return summary
+
+
+def _as_the_live_model_sees(job: Job, workers: Workers, plan: Plan, source: QuerySource) -> Seen:
+    model = job.live.model if job.live else None
+    items = embed_listing(job, workers, plan.listing, model)
+    return Seen(items, embed_listing(job, workers, source.listing, model) if source.listing else None)
+
+
+def _build(job: Job, workers: Workers, items: Items, short: IndexInfo | None = None) -> Candidate:
+    """`short` is an index of these items that could not be tuned to the recall target."""
+    log.info("Indexing %s vectors", f"{items.count:,}")
+    with job.stopwatch("train"):
+        build = indexing.train_index(job, items, short)
+    with job.stopwatch("fill"), track("Filling", len(build.shards), "shards") as advance:
+        for _ in workers.map(indexing.fill_shard, ({"build": build, "shard": shard} for shard in build.shards)):
+            advance(1)
+    with job.stopwatch("merge"):
+        indexing.merge_index(items, build)
+    with job.stopwatch("tune"):
+        candidate = indexing.finish_candidate(job, items, build)
+    return _build(job, workers, items, candidate.index) if needs_rebuild(candidate.index) else candidate

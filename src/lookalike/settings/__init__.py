@@ -1,0 +1,93 @@
+"""Every setting, once. Each is an option, a key of `lookalike.toml` and a `LOOKALIKE_*` variable."""
+
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_origin
+
+from pydantic import ValidationError, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from lookalike.errors import UsageError
+from lookalike.files.locations import absolute
+from lookalike.settings.catalogue import CatalogueSettings
+from lookalike.settings.gate import GateSettings
+from lookalike.settings.index import IndexSettings
+from lookalike.settings.run import NO_QUERIES, BackfillSettings, PruneSettings, RunSettings, WorkerSettings
+from lookalike.settings.schedule import ScheduleSettings
+from lookalike.settings.training import TrainingSettings
+
+DEFAULT_FILE = Path("lookalike.toml")
+
+
+class Settings(
+    BaseSettings,
+    RunSettings,
+    CatalogueSettings,
+    IndexSettings,
+    TrainingSettings,
+    GateSettings,
+    WorkerSettings,
+    BackfillSettings,
+    PruneSettings,
+    ScheduleSettings,
+):
+    """Keyword arguments over `LOOKALIKE_*` variables over defaults. `load_settings` adds the file."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="LOOKALIKE_",
+        env_prefix_target="all",
+        env_ignore_empty=True,
+        enable_decoding=False,
+        validate_by_name=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, Path):
+            return str(value)
+        if isinstance(value, str) and get_origin(cls.model_fields[str(info.field_name)].annotation) is list:
+            return [part.strip() for part in value.split(",") if part.strip()]
+        return value
+
+    def location(self, name: str) -> str:
+        """The absolute location of `catalogue` or `store`, which the caller can't do without."""
+        if (value := getattr(self, name)) is None:
+            raise UsageError(f"No {name} was given. Name one on the command line, or as `{name}` in {DEFAULT_FILE}.")
+        return absolute(value)
+
+
+def load_settings(config: str | Path | None = None, **given: Any) -> Settings:
+    """Keyword arguments over variables over the settings file, which is `./lookalike.toml` unless named."""
+    from_file = _read(Path(config or DEFAULT_FILE)) if config or DEFAULT_FILE.exists() else {}
+    try:
+        return Settings(**{**from_file, **EnvSettingsSource(Settings)(), **given})
+    except ValidationError as error:
+        raise UsageError("; ".join(map(_explain, error.errors()))) from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Can't read the settings file {path} as UTF-8 TOML: {error}") from None
+    values = {key.strip().lower().replace("-", "_"): value for key, value in values.items()}
+    # Paths in the file are relative to it, so that it means the same from any working directory.
+    for key, value in values.items():
+        if isinstance(value, str) and value and "://" not in value:
+            beside = path.absolute().parent / Path(value).expanduser()
+            is_location = key in ("catalogue", "store") or (key == "queries" and value != NO_QUERIES)
+            if is_location or (key.endswith("model") and beside.is_dir()):
+                values[key] = str(beside)
+    return values
+
+
+def _explain(problem: Any) -> str:
+    name = str(problem["loc"][0]) if problem["loc"] else "settings"
+    if problem["type"] != "extra_forbidden":
+        return f"{name}: {problem['msg'].removeprefix('Value error, ')} (found {problem['input']!r})"
+    if isinstance(problem["input"], dict):
+        return f"[{name}]: the settings file has no sections; put every key at the top"
+    similar = get_close_matches(name, Settings.model_fields, n=1)
+    return f"{name}: no such setting" + (f"; did you mean {similar[0]}?" if similar else "")

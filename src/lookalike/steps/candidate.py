@@ -1,0 +1,86 @@
+"""From items to a candidate: whether one is needed, what the build may reuse, and the finished files."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from lookalike.errors import LookalikeError
+from lookalike.files import storage
+from lookalike.files.locations import join
+from lookalike.index import build as index
+from lookalike.index.choice import is_current
+from lookalike.records.index import IndexInfo
+from lookalike.records.manifest import MODEL_FOLDER, REJECTED_FILE
+from lookalike.steps.items import Items
+from lookalike.steps.job import Job
+from lookalike.store import models, versions
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A version's files, all but its report and manifest, in `items.folder`."""
+
+    items: Items
+    index: IndexInfo
+
+    @property
+    def folder(self) -> Path:
+        return self.items.folder
+
+    @property
+    def state(self) -> Path:
+        return self.folder / versions.STATE_FOLDER
+
+
+def changes_model(job: Job, items: Items) -> bool:
+    return job.live is not None and job.live.fingerprint != (items.model.fingerprint if items.model else None)
+
+
+def is_unchanged(job: Job, items: Items, queries_uri: str | None) -> bool:
+    live = job.live
+    return (
+        live is not None
+        and not changes_model(job, items)
+        and (live.digest, live.queries, live.sample) == (items.digest, queries_uri, job.settings.sample)
+        and is_current(live.index, job.settings)
+    )
+
+
+def require_items(items: Items) -> None:
+    if not items.count:
+        first = next(pq.ParquetFile(items.folder / REJECTED_FILE).iter_batches(1)).to_pylist()[0]
+        raise LookalikeError(
+            f"All {items.rejected:,} items were rejected, so there is nothing to index. "
+            f"The first is {first['id']}: {first['reason']}."
+        )
+
+
+def train_index(job: Job, items: Items, short: IndexInfo | None) -> index.Build:
+    """Carry the live index's quantizer and codes forward where possible, unless a build has just fallen `short`."""
+    live, previous = job.live, None
+    if short:
+        shutil.rmtree(items.folder / versions.STATE_FOLDER, ignore_errors=True)
+        for file in short.files:
+            (items.folder / file.name).unlink(missing_ok=True)
+    elif live and not changes_model(job, items):
+        folder = versions.folder_of(job.store, live.version)
+        previous = index.Previous(folder, join(folder, versions.STATE_FOLDER), live.index)
+    work = join(job.work, f"index-{job.scratch().name}")
+    return index.train(
+        items.vectors.shared(work), job.settings, work, previous, short or (live.index if live else None)
+    )
+
+
+def merge_index(items: Items, build: index.Build) -> None:
+    (items.folder / versions.STATE_FOLDER).mkdir(exist_ok=True)
+    index.merge(build, items.folder, items.folder / versions.STATE_FOLDER)
+
+
+def finish_candidate(job: Job, items: Items, build: index.Build) -> Candidate:
+    info = index.tune(build, items.folder, items.folder / versions.STATE_FOLDER)
+    if items.model:
+        for path in models.local_folder(job.store, items.model.fingerprint).iterdir():
+            storage.copy(str(path), str(items.folder / MODEL_FOLDER / path.name))
+    return Candidate(items, info)

@@ -1,0 +1,77 @@
+"""Where things are in a store, and how one is started."""
+
+import json
+from dataclasses import dataclass
+
+from lookalike.errors import LookalikeError, UsageError
+from lookalike.files import storage
+from lookalike.files.locations import is_http, join, redact
+from lookalike.records.manifest import FORMAT
+
+MARKER_FILE = "lookalike-store.json"
+_QUERIES_FILE = "queries.json"
+_FOLDERS = {"vectors", "models", "versions", "releases", "runs", "checkpoints", "damaged"}
+
+
+def require_format(document: bytes, what: str) -> None:
+    """Refuse JSON that a later release wrote, before its fields can be misread."""
+    try:
+        found = int(json.loads(document)["format"])
+    except (ValueError, KeyError, TypeError):
+        raise LookalikeError(f"{what} is damaged: expected JSON with a `format` number.") from None
+    if found > FORMAT:
+        raise LookalikeError(f"{what} has format {found}, and this release reads up to {FORMAT}. Upgrade Lookalike.")
+
+
+@dataclass(frozen=True)
+class Store:
+    location: str
+
+    def __str__(self) -> str:
+        return redact(self.location)
+
+    def at(self, *names: str) -> str:
+        return join(self.location, *names)
+
+    def exists(self) -> bool:
+        try:
+            require_format(storage.read_bytes(self.at(MARKER_FILE)), f"The store {self}")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def require(self) -> "Store":
+        if not self.exists():
+            raise LookalikeError(f"{self} is not a store: it has no {MARKER_FILE}. `lookalike reindex` starts one.")
+        return self
+
+    def prepare(self, single_writer: bool) -> None:
+        """Start the store if it is new, and make sure that it can decide a race between two writers."""
+        if is_http(self.location):
+            raise UsageError(f"{self} is served over HTTP, which is read-only. Name the folder or bucket behind it.")
+        marker, content = self.at(MARKER_FILE), json.dumps({"format": FORMAT}).encode()
+        # Listed before the marker is looked for, since a rival writes the marker before any folder.
+        taken = _FOLDERS.intersection(storage.list_folders(self.location))
+        if not self.exists():
+            if taken:
+                raise UsageError(f"{self} is not a store, yet holds a folder `{min(taken)}`. Choose an empty place.")
+            storage.write_bytes(marker, content)
+        if single_writer:
+            return
+        try:
+            storage.create_bytes(marker, storage.read_bytes(marker))
+        except FileExistsError:
+            return
+        raise LookalikeError(
+            f"{self} ignores create-only writes, so two runs could overwrite each other's release. "
+            "If runs never overlap, set single_writer = true."
+        )
+
+    def remembered_queries(self) -> str | None:
+        try:
+            return json.loads(storage.read_bytes(self.at(_QUERIES_FILE)))["queries"]
+        except FileNotFoundError:
+            return None
+
+    def remember_queries(self, uri: str | None) -> None:
+        storage.write_bytes(self.at(_QUERIES_FILE), json.dumps({"queries": uri}).encode())

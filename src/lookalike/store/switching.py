@@ -1,0 +1,101 @@
+"""Changing which version is live: publish, promote and roll back."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from uuid import uuid4
+
+from lookalike.errors import LookalikeError, RefusedError
+from lookalike.files import storage
+from lookalike.records.manifest import CheckName, Finding, Manifest
+from lookalike.store import releases, versions
+from lookalike.store.layout import Store
+from lookalike.store.releases import LostRaceError, Release
+
+
+def publish(store: Store, planned_against: Release | None, manifest: Manifest, run_id: str) -> None:
+    """Make a saved candidate live, unless the live version has changed since the run was planned.
+
+    Raises `LostRaceError` where planning again is right, and `LookalikeError` where it would undo someone's decision.
+    """
+    after = planned_against
+    while True:
+        try:
+            releases.append(store, after, "publish", manifest.version, run_id)
+            return
+        except LostRaceError:
+            newer = releases.read_log(store, after.number if after else 0)
+        if any(release.run_id == run_id for release in newer):
+            return
+        if any(release.action != "retire" for release in newer):
+            break
+        after = newer[-1]
+
+    versions.delete(store, manifest.version)
+    if any(release.action == "rollback" for release in newer):
+        raise LookalikeError(f"{store} was rolled back during this run, so nothing was published. Vectors are kept.")
+    expected = versions.manifest_of(store, manifest.baseline) if manifest.baseline else manifest
+    if versions.manifest_of(store, str(newer[-1].live)).fingerprint != expected.fingerprint:
+        raise LookalikeError(f"The model of {store} changed during this run, so nothing was published. Run it again.")
+    raise LostRaceError(f"Other runs keep publishing to {store} first. Vectors are kept; run it again.")
+
+
+def promote(store: Store, version: str, accept: Sequence[CheckName] = ()) -> Manifest:
+    """Make `version` live and lift any hold. Each check that refused it must be named in `accept`."""
+    log = releases.read_log(store.require())
+    manifest = _usable(store, version, log)
+    gate = manifest.gate
+    if log and log[-1].live and all(release.live != version for release in log):
+        later = _overtaken(store, manifest, versions.manifest_of(store, log[-1].live))
+        gate = replace(gate, findings=[*gate.findings, *(each for each in later if each not in gate.findings)])
+    # Promoting is what lifts a hold, so that refusal needs no more consent.
+    accepted = {finding.check for finding in gate.refusals if finding.check in (*accept, "hold")} - {"integrity"}
+    gate = replace(gate, accepted=sorted({*gate.accepted, *accepted}))
+    if gate.refusals:
+        raise RefusedError(f"{version} was not promoted. {gate.why_refused()}")
+    if gate != manifest.gate:
+        manifest = replace(manifest, gate=gate)
+        versions.write_manifest(store, manifest)
+    releases.append(store, log[-1] if log else None, "promote", version, uuid4().hex)
+    return manifest
+
+
+def rollback(store: Store, to: str | None = None) -> Manifest:
+    """Make an earlier version live again, with its model, and hold it there until something is promoted."""
+    log = releases.read_log(store.require())
+    if to is None:
+        earlier = releases.lineage(log)[:-1]
+        if not earlier:
+            raise LookalikeError(f"{store} has no earlier version to roll back to.")
+        to = earlier[-1]
+    manifest = _usable(store, to, log)
+    if all(release.live != to for release in log):
+        raise LookalikeError(f"{to} has never been live, so it can't be rolled back to. Use `lookalike promote`.")
+    releases.append(store, log[-1], "rollback", to, uuid4().hex)
+    return manifest
+
+
+def _usable(store: Store, version: str, log: list[Release]) -> Manifest:
+    if version in releases.retired_versions(log):
+        raise LookalikeError(f"{version} has been pruned. `lookalike versions` lists what is left.")
+    manifest = versions.manifest_of(store, version)
+    sizes = {entry.name: entry.size for entry in storage.list_files(versions.folder_of(store, version))}
+    for name, file in manifest.files.items():
+        if sizes.get(name) != file.bytes:
+            raise LookalikeError(f"{version} is damaged: {name} is missing or has the wrong size. Choose another.")
+    return manifest
+
+
+def _overtaken(store: Store, candidate: Manifest, live: Manifest) -> list[Finding]:
+    """What the gate could not have known when it judged `candidate`, because `live` was not its baseline."""
+    findings = []
+    if candidate.sample and not live.sample:
+        value = f"a sample of {candidate.sample:,}"
+        findings.append(Finding("coverage", "Items in place of a full index", False, value, "the whole catalogue"))
+    try:
+        compared_with = versions.manifest_of(store, candidate.baseline).fingerprint if candidate.baseline else None
+    except LookalikeError:
+        compared_with = None
+    if live.fingerprint not in (candidate.fingerprint, compared_with):
+        value = f"{compared_with or 'none'}, not the live model"
+        findings.append(Finding("rollout", "Model it was compared with", False, value, str(live.fingerprint)))
+    return findings

@@ -1,0 +1,81 @@
+"""The index recall, label recall, rollout and hold checks."""
+
+import math
+
+from lookalike.records.manifest import Finding, Manifest, QueryKind
+from lookalike.settings.gate import GateSettings
+from lookalike.validation.labels import KS, Ranking
+from lookalike.validation.metrics import paired_bounds
+
+
+def check_index_recall(recall: float, floor: float, live: Manifest | None) -> Finding:
+    before = f"{live.gate.metrics['index']['recall@10']:.3f}" if live else None
+    rule = "Recall@10 against exact search"
+    return Finding("index-recall", rule, recall >= floor, f"{recall:.3f}", f"at least {floor:g}", before)
+
+
+def check_label_floor(ranking: Ranking | None, limits: GateSettings) -> list[Finding]:
+    if limits.min_label_recall is None:
+        return []
+    rule, limit = f"Label recall@{limits.label_recall_k}", f"at least {limits.min_label_recall:g}"
+    if ranking is None or not ranking.used("label"):
+        return [Finding("label-recall", rule, False, "no query has a possible match", limit)]
+    recall = float(ranking.recall("label", limits.label_recall_k).mean())
+    return [Finding("label-recall", rule, recall >= limits.min_label_recall, f"{recall:.3f}", limit)]
+
+
+def check_label_drop(
+    ranking: Ranking | None, kind: QueryKind | None, queries: str | None, live: Manifest, limits: GateSettings
+) -> list[Finding]:
+    """Compare with what the gate measured for `live`, where that was on the same source of queries."""
+    before, asked = live.gate.metrics.get("label"), live.gate.queries
+    if before is None or asked is None:
+        return []
+    if ranking is None or not ranking.used("label"):
+        value, limit = "no query has a possible match", "must run, as it did for the live version"
+        return [Finding("label-recall", "Label recall", False, value, limit, f"{before['recall@1']:.3f}")]
+    if (kind, queries) != (asked.kind, live.queries):
+        return []
+    findings = []
+    for k in KS:
+        now, then = float(ranking.recall("label", k).mean()), before[f"recall@{k}"]
+        counts = ranking.used("label"), asked.used
+        pooled = (now * counts[0] + then * counts[1]) / sum(counts)
+        chance = 1.96 * math.sqrt(pooled * (1 - pooled) * (1 / counts[0] + 1 / counts[1]))
+        floor = then - max(limits.max_label_drop, chance)
+        rule, limit = f"Label recall@{k} against the live version", f"at least {max(floor, 0):.3f}"
+        findings.append(Finding("label-recall", rule, now >= floor, f"{now:.3f}", limit, f"{then:.3f}"))
+    return findings
+
+
+def check_rollout(new: Ranking | None, old: Ranking | None, level: str, limits: GateSettings) -> list[Finding]:
+    """Compare two models on the same queries. `level` is the one that decides: `label`, or `source` without labels."""
+    rule = f"{level.capitalize()} recall@1: the worst change that chance allows (95%)"
+    limit = f"at least {-limits.max_rollout_loss:+.3f}"
+    if new is None or old is None or not new.used(level):
+        return [Finding("rollout", rule, False, "no usable queries; give --queries", limit)]
+
+    def paired(level: str, k: int) -> tuple:
+        both = (new.possible[level] > 0) | (old.possible[level] > 0)
+        return new.right[level][both, :k].any(axis=1), old.right[level][both, :k].any(axis=1)
+
+    now, then = paired(level, 1)
+    worst = paired_bounds(now, then)[0]
+    passed = worst >= -limits.max_rollout_loss
+    value = f"{worst:+.3f}, from {now.mean():.3f} on {len(now):,} queries"
+    value += ", which are too few" if not passed and now.mean() >= then.mean() else ""
+    findings = [Finding("rollout", rule, passed, value, limit, f"{then.mean():.3f}")]
+    others = [(level, k) for k in KS[1:]] + [
+        ("category", k) for k in KS if level != "category" and new.used("category")
+    ]
+    for name, k in others:
+        now, then = (float(found.mean()) for found in paired(name, k))
+        floor = then - limits.max_rollout_drop
+        rule, limit = f"{name.capitalize()} recall@{k}", f"at least {max(floor, 0):.3f}"
+        findings.append(Finding("rollout", rule, now >= floor - 1e-9, f"{now:.3f}", limit, f"{then:.3f}"))
+    return findings
+
+
+def check_hold(held: bool) -> Finding:
+    value = "rolled back, and nothing promoted since" if held else "none"
+    return Finding("hold", "Hold after a rollback", not held, value, "none")
