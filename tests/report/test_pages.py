@@ -131,7 +131,7 @@ def test_pictures_that_are_gone_broken_forbidden_or_slow_leave_a_gap(tmp_path, s
     class Stalls(BaseHTTPRequestHandler):
         def do_GET(self):
             release.wait()
-            self.send_error(404)
+            self.wfile.write(b"HTTP/1.0 404 Not Found\r\n\r\n")
 
     monkeypatch.setattr(thumbnails, "DEADLINE_S", 3)
     (tmp_path / "broken.jpg").write_text("<html>")

@@ -18,6 +18,7 @@ class Curve:
     """In order of search time."""
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    target_y: float
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,22 @@ def plot_trials(index: IndexInfo) -> Curve | None:
     trials = sorted(index.trials, key=lambda trial: trial.query_ms)
     times = [math.log10(max(trial.query_ms, 1e-4)) for trial in trials]
     first, last = times[0] - 0.25, times[-1] + 0.25
-    lowest = min(trial.recall for trial in trials)
+    lowest = min(index.target, *(trial.recall for trial in trials))
     step = next(step for step in (0.005, 0.01, 0.025, 0.05, 0.1, 0.25) if lowest >= 1 - 4 * step)
 
     def across(time: float) -> float:
         return round(100 * (time - first) / (last - first), 1)
 
+    def down(recall: float) -> float:
+        return round(25 * (1 - recall) / step, 1)
+
     digits = (1, 2, 5) if last - first < 2.5 else (1,)
     marks = [digit * 10.0**power for power in range(math.floor(first), math.ceil(last)) for digit in digits]
     return Curve(
-        [
-            (across(time), round(25 * (1 - trial.recall) / step, 1), trial)
-            for time, trial in zip(times, trials, strict=True)
-        ],
+        [(across(time), down(trial.recall), trial) for time, trial in zip(times, trials, strict=True)],
         [(across(math.log10(mark)), f"{mark:g}") for mark in marks if first <= math.log10(mark) <= last],
         [(25 * line, f"{1 - line * step:g}") for line in range(5)],
+        down(index.target),
     )
 
 

@@ -48,7 +48,6 @@ def _render(template: str, path: Path, rows: list[QueryRow], fetch: FetchOptions
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_public,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(format_as=format)

@@ -1,0 +1,32 @@
+"""The command that keeps a store fresh unattended."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from lookalike.cli.options import Argument, with_settings
+from lookalike.cli.output import print_json, print_table, say
+from lookalike.settings import Settings
+from lookalike.settings.schedule import ScheduleSettings
+
+if TYPE_CHECKING:
+    from lookalike.flows.scheduling import Scheduled
+
+
+@with_settings(Argument("catalogue"), "store", ScheduleSettings)
+def schedule(settings: Settings) -> None:
+    """Run the nightly reindex, backfills, pruning and rollouts from the settings file, until stopped."""
+    from lookalike.flows import scheduling
+
+    def report(scheduled: "Scheduled") -> None:
+        print_json(scheduled) if settings.json_output else _print_scheduled(scheduled)
+        sys.stdout.flush()
+
+    scheduling.schedule(settings, report)
+
+
+def _print_scheduled(scheduled: "Scheduled") -> None:
+    print_table(scheduled.deployments.items(), ["DEPLOYMENT", "RUNS"])
+    say()
+    say(f"Other commands reach this Prefect server with PREFECT_API_URL={scheduled.api_url}")
+    say("Alerts go to the webhook." if scheduled.alerts else "No alerts will be sent. Set alert_webhook to get them.")
+    say(f"The workers of {scheduled.work_pool} take the runs." if scheduled.work_pool else "Serving. Ctrl-C stops.")

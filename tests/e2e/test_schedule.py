@@ -1,0 +1,249 @@
+"""`lookalike schedule` against a real Prefect server, with real runs in processes of their own."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
+
+import psutil
+import pytest
+
+from lookalike.demo import draw_catalogue
+from tests.support.models import make_tiny_model
+from tests.support.runs import command, spawn
+from tests.support.servers import QuietHandler
+
+SECRET = "hunter2-hunter2"
+EVERY_TEN_SECONDS = "* * * * * */10"
+slow = pytest.mark.skipif(not os.environ.get("TEST_SLOW"), reason="set TEST_SLOW=1 to run this twelve-minute test")
+
+
+def until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.5)
+    return result
+
+
+class Api:
+    def __init__(self, scheduled):
+        self.url, self.names = scheduled["api_url"], list(scheduled["deployments"])
+
+    def __call__(self, path, body=None, method=None):
+        data = None if body is None else json.dumps(body).encode()
+        with urlopen(Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)) as response:
+            return json.loads(response.read() or "null")
+
+    def deployment(self, job):
+        return self("/deployments/name/" + next(name for name in self.names if job in name.split("/")[0]))
+
+    def runs(self, job, *states):
+        wanted = {"deployments": {"id": {"any_": [self.deployment(job)["id"]]}}}
+        return self("/flow_runs/filter", wanted | {"flow_runs": {"state": {"type": {"any_": states}}}})
+
+    def start(self, job):
+        return self(f"/deployments/{self.deployment(job)['id']}/create_flow_run", {})["id"]
+
+    def end_of(self, run):
+        states = iter(lambda: self(f"/flow_runs/{run}")["state_type"], None)
+        return until(lambda: {next(states)} - {"SCHEDULED", "PENDING", "RUNNING"}).pop()
+
+    def model_ready(self, store, model):
+        event = {"event": "lookalike.model.ready", "resource": {"prefect.resource.id": f"lookalike.store.{store}"}}
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        self("/events", [event | {"id": str(uuid.uuid4()), "occurred": now, "payload": {"model": str(model)}}])
+
+
+@pytest.fixture
+def site(tmp_path, tiny_model, serve):
+    """A settings file with relative paths, a catalogue behind a signed URL that can stall, and a webhook."""
+    folder = tmp_path / "site"
+    draw_catalogue(folder, labels=6, per_label=5, size=64)
+    (folder / "seed").symlink_to(tiny_model)
+    alerts, flowing, stalled = [], threading.Event(), threading.Event()
+    flowing.set()
+
+    class Catalogue(QuietHandler):
+        def send_head(self):
+            if not flowing.is_set():
+                stalled.set()
+                flowing.wait()
+            return self.send_error(403) if ".csv" in self.path and SECRET not in self.path else super().send_head()
+
+    class Webhook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            alerts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))) | {"path": self.path})
+            self.wfile.write(b"HTTP/1.0 204 No Content\r\n\r\n")
+
+    fixed = {
+        "catalogue": f"{serve(folder, Catalogue)}/catalogue.csv?token={SECRET}",
+        "alert_webhook": f"{serve(handler=Webhook)}/{SECRET}",
+        **{"store": "store", "queries": "queries.csv", "model": "seed", "loaders": 1},
+        **{"reindex_cron": "never", "prune_cron": "never"},
+    }
+
+    def configure(**values):
+        lines = [f"{key} = {json.dumps(value)}" for key, value in (fixed | values).items()]
+        (folder / "lookalike.toml").write_text("\n".join(lines))
+        return ["schedule", "--config", folder / "lookalike.toml", "--json"]
+
+    def alert(state):
+        return next((alert for alert in alerts if alert["state"] == state), None)
+
+    yield SimpleNamespace(store=folder / "store", configure=configure, alert=alert, flowing=flowing, stalled=stalled)
+    flowing.set()
+
+
+def kill_tree(process):
+    for each in [process, *process.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+
+
+@contextmanager
+def running(start, log):
+    """A long-lived process that logs to a file, and that goes, with its children, when the block ends."""
+    with log.open("a") as file:
+        process = start(stderr=file, cwd=log.parent)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            kill_tree(psutil.Process(process.pid))
+        process.wait()
+        print(log.read_text())
+
+
+@contextmanager
+def serving(arguments, tmp_path):
+    """`lookalike schedule` with no server configured."""
+    env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+    env |= {"PREFECT_HOME": str(tmp_path / "home"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    with running(partial(spawn, *arguments, "--server-port", 0, env=env), tmp_path / "schedule.log") as process:
+        yield process, Api(json.loads("".join(iter(lambda: process.stdout.readline() or "}\n", "}\n")) + "}"))
+
+
+def is_listening(api):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", urlsplit(api.url).port)) == 0
+
+
+def published(store):
+    return [version["status"] for version in command("versions", store, "--json").json]
+
+
+def test_a_work_pool_backfills_publishes_rolls_out_alerts_and_outlives_a_killed_run(site, prefect, tmp_path):
+    pool = f"pool-{uuid.uuid4().hex[:8]}"
+    arguments = site.configure(work_pool=pool, backfill_cron=EVERY_TEN_SECONDS, backfill_max_images=20)
+    assert "has no work pool" in command(*arguments, status=2).err
+    Api({"api_url": prefect, "deployments": []})("/work_pools/", {"name": pool, "type": "process"})
+    start = [sys.executable, "-m", "prefect", "worker", "start", "--pool", pool, "--prefetch-seconds", "0"]
+    env = os.environ | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
+    with running(partial(subprocess.Popen, start, env=env), tmp_path / "worker.log") as worker:
+        api = Api(command(*arguments).json)
+        try:
+            # Thirty images, twenty a run.
+            until(lambda: len(api.runs("backfill", "COMPLETED")) >= 2)
+            assert published(site.store) == []
+
+            command(*site.configure(work_pool=pool, reindex_cron=EVERY_TEN_SECONDS))
+            assert api.deployment("backfill")["schedules"] == []
+            until(lambda: api.runs("reindex", "COMPLETED"))
+            command(*site.configure(work_pool=pool))
+            assert published(site.store) == ["live"]
+            [manifest] = site.store.glob("versions/*/manifest.json")
+            assert json.loads(manifest.read_text())["counts"].items() >= {"indexed": 30, "reused": 30}.items()
+
+            # Twelve queries can't show that a model is no worse, so the gate refuses it.
+            model = make_tiny_model(tmp_path / "next", seed=1)
+            api.model_ready(f"{site.store}-of-another-team", tmp_path / "not-ours")
+            api.model_ready(site.store, model)
+            refusal = until(lambda: site.alert("Failed"))
+            [rollout] = api.runs("rollout", "SCHEDULED", "PENDING", "RUNNING", "FAILED", "COMPLETED")
+            assert (rollout["parameters"]["model"], rollout["id"]) == (str(model), refusal["flow_run"])
+            assert "was refused" in refusal["text"] and refusal["path"] == f"/{SECRET}"
+            assert sorted(published(site.store)) == ["live", "refused"]
+
+            until(lambda: not any(api.runs(job, "SCHEDULED", "PENDING", "RUNNING") for job in ("reindex", "backfill")))
+            site.flowing.clear()
+            held = api.start("reindex")
+            until(site.stalled.is_set)
+            assert api.end_of(api.start("reindex")) == "CANCELLED"
+            children = psutil.Process(worker.pid).children(recursive=True)
+            kill_tree(next(child for child in children if child.environ().get("PREFECT__FLOW_RUN_ID") == held))
+            site.flowing.set()
+            assert until(lambda: site.alert("Crashed"))["flow_run"] == held
+            assert api.end_of(api.start("reindex")) == "COMPLETED"
+            assert api.end_of(api.start("prune")) == "COMPLETED"
+            assert "concurrency limit" in until(lambda: site.alert("Cancelled"))["message"]
+
+            for kind in ("deployments", "flow_runs", "task_runs", "automations", "logs", "artifacts", "events"):
+                assert SECRET not in json.dumps(api(f"/{kind}/filter", {})), kind
+        finally:
+            for job in ("reindex", "backfill", "prune", "rollout"):
+                api(f"/deployments/{api.deployment(job)['id']}", method="DELETE")
+
+
+def test_with_no_server_configured_one_is_started_and_stopped(site, tmp_path):
+    with serving(site.configure(reindex_cron=EVERY_TEN_SECONDS), tmp_path) as (process, api):
+        assert urlsplit(api.url).hostname == "127.0.0.1"
+        assert api("/admin/settings")["server"]["analytics_enabled"] is False
+        with urlopen(Request(f"{api.url}/health", headers={"Origin": "https://elsewhere.test"})) as response:
+            assert "Access-Control-Allow-Origin" not in response.headers
+
+        until(lambda: api.runs("reindex", "COMPLETED"))
+        assert published(site.store) == ["live"]
+        assert SECRET not in json.dumps(api("/deployments/filter", {}))
+
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 0
+        assert not is_listening(api)
+
+
+@slow
+def test_after_a_power_cut_the_slot_comes_free_and_the_dead_run_is_reported(site, tmp_path):
+    arguments = site.configure(reindex_cron="* * * * *")
+    site.flowing.clear()
+    with serving(arguments, tmp_path) as (_, api):
+        until(site.stalled.is_set)
+        [dead] = api.runs("reindex", "RUNNING")
+        time.sleep(10)  # Lets the run's first events reach the server.
+    site.flowing.set()
+
+    with serving(arguments, tmp_path) as (process, api):
+        until(lambda: api.runs("reindex", "COMPLETED"), seconds=900)
+        assert published(site.store) == ["live"]
+        assert until(lambda: site.alert("Crashed"), seconds=900)["flow_run"] == dead["id"]
+
+        children = psutil.Process(process.pid).children()
+        process.kill()
+        until(lambda: not is_listening(api))
+        for child in filter(psutil.Process.is_running, children):
+            with suppress(psutil.NoSuchProcess):
+                kill_tree(child)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"reindex_cron": "nightly"}, "reindex_cron: expected a cron line"),
+        ({"prune_cron": "0 2 * * *", "timezone": "Mars/Olympus"}, "timezone: expected a name"),
+        ({"alert_webhook": f"hooks.test/{SECRET}"}, "alert_webhook: expected a URL"),
+        ({"backfill_model": f"https://me:{SECRET}@models.test/a"}, "backfill_model holds a credential"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_any_server_is_needed(site, values, message):
+    error = command(*site.configure(**values), status=2).err
+    assert message in error and SECRET not in error
