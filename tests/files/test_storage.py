@@ -22,7 +22,7 @@ AWKWARD = [
     "%41.jpg",
     "#1?x=*.jpg",
     "été/日本.Png",
-    "a::b.jpg",
+    "a:b.jpg",
     "{x}~'.jpg",
 ]
 

@@ -59,14 +59,23 @@ def key(name: str) -> str:
     return re.sub(r"^\W*g:|[\W_]", "", name.casefold())
 
 
-def names_images(name: str, settings: CatalogueSettings) -> bool:
-    if settings.uri_column:
-        return key(name) == key(settings.uri_column)
-    return any(re.fullmatch(pattern, key(name)) for pattern in _NAMES["uri"])
+def header_likeness(cells: Sequence[str], settings: CatalogueSettings) -> tuple[int, int, int]:
+    """Orders rows by how much they look like the header: all zero unless one cell names an image column.
+
+    A title ("Images") or a note ("URL, https://...") can do that too, so what else the row holds decides.
+    """
+    keys = [key(cell) for cell in cells]
+    names = [(re.escape(key(name)),) if (name := _asked(settings, part)) else _NAMES[part] for part in _NAMES]
+    groups = [at for at, pattern in enumerate(names[0]) if any(map(re.compile(pattern).fullmatch, keys))]
+    if not groups:
+        return 0, 0, 0
+    known = sum(any(map(re.compile("|".join(patterns)).fullmatch, keys)) for patterns in names)
+    words = sum(bool(re.match(r"\s*[^\W\d]", cell)) and not re.search(r"://|^\S*[./]", cell) for cell in cells)
+    return known, -groups[0], words
 
 
 def choose(available: Sequence[Column], settings: CatalogueSettings, *, need_image: bool = True) -> Columns:
-    asked = {part: getattr(settings, f"{part}_column") for part in _NAMES}
+    asked = {part: _asked(settings, part) for part in _NAMES}
     if settings.labels and asked["label"]:
         raise UsageError("--labels folder and --label-column both say where labels come from. Give one of them.")
     parts = {part: _named(available, name, f"--{part}-column") for part, name in asked.items() if name}
@@ -109,6 +118,10 @@ def no_image_column(found: str) -> UsageError:
         f"Expected a header with an image column (uri, url, image_url, image_link or path), but found {found}. "
         "Name the column with --uri-column."
     )
+
+
+def _asked(settings: CatalogueSettings, part: str) -> str | None:
+    return getattr(settings, f"{part}_column")
 
 
 def _named(available: Sequence[Column], name: str, option: str) -> Column:

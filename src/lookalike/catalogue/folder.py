@@ -55,16 +55,16 @@ def scan(db: sql.Connection, root: str, exclude: Sequence[str], settings: Catalo
         found = _walk(root, "", [os.path.realpath(root)], {os.path.realpath(path) for path in exclude}, odd)
     else:
         found = (from_entry(entry.name, entry) for entry in backend_for(root).walk(root))
-    sql.load(db, "found", FOUND, _in_batches(found))
+    sql.load(db, "walked", FOUND, _in_batches(found))
     base = join(root, "")
     inside = [join(prefix, "").removeprefix(base) for prefix in exclude if prefix.startswith(base)]
     markers = f"regexp_matches(name, {sql.literal('/(' + '|'.join(map(re.escape, _MARKERS)) + ')$')})"
-    inside += [name for (name,) in db.sql(f"SELECT parse_dirpath(name) || '/' FROM found WHERE {markers}").fetchall()]
+    inside += [name for (name,) in db.sql(f"SELECT parse_dirpath(name) || '/' FROM walked WHERE {markers}").fetchall()]
     db.execute(rf"""
         CREATE MACRO stem(name) AS regexp_replace(name, '\.[^./]*$', '');
         CREATE VIEW files AS SELECT *, name ~ '(?s).*{_IMAGE}' AS is_named_image,
             NOT regexp_matches(name, '{_NOT_IMAGE}') AND (is_named_image OR token IS NOT NULL) AS is_image
-        FROM found WHERE NOT regexp_matches(name, '{_HIDDEN}')
+        FROM walked WHERE NOT regexp_matches(name, '{_HIDDEN}')
             {"".join(f" AND NOT starts_with(name, {sql.literal(prefix)})" for prefix in inside)}
     """)
     # A sidecar is named after its image: a.xmp, or a.jpg.json.

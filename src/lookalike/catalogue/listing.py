@@ -83,7 +83,7 @@ def _list(
     table.define_macros(db)
     with readers.opened(parts, scratch, allow) as paths:
         kind, dim = readers.kind_of(parts[0]), None
-        if kind == "parquet" and vectors.are_supplied(paths[0]):
+        if kind == "parquet" and vectors.are_supplied(paths[0], settings):
             columns, query, dim = vectors.read(db, paths, settings, on_vectors)
         else:
             columns = readers.read(db, kind, paths, settings)

@@ -90,7 +90,7 @@ def unknown_scheme(address: str) -> str:
 def check(db: sql.Connection, items: str, table: str, allow: Sequence[str]) -> None:
     """Raise one error for all that the rows of `items` may not name. Host names are judged when they are dialled."""
     own = [] if is_local(table) or is_http(table) else ["/".join(table.split("/")[:3])]
-    trusted = [join(absolute(place), "") for place in [*allow, *own] if not is_http(place)]
+    trusted = [join(absolute(place), "") for place in [*allow, *own] if place and not is_http(place)]
     under = " OR ".join(f"starts_with(address || '/', {sql.literal(place)})" for place in trusted) or "false"
     local = "false" if not is_local(table) else f"NOT regexp_matches(address, '{URL}')"
     found = db.sql(rf"""
@@ -98,7 +98,7 @@ def check(db: sql.Connection, items: str, table: str, allow: Sequence[str]) -> N
             regexp_replace(address, '/[^/]*$', '/')) AS place
         FROM {items} WHERE address IS NOT NULL AND NOT ({local}) AND NOT regexp_matches(address, '^({_CLOUDS})://')
             AND NOT {unknown_scheme("address")}
-            AND NOT (({under}) AND NOT regexp_matches(address, '/\.\.(/|$)|://.*::[a-z0-9]+://'))
+            AND NOT (({under}) AND NOT regexp_matches(address, '/\.\.(/|$)|::.*://.*::'))
         GROUP BY place ORDER BY 1
     """).fetchall()
     refused = [(row, need) for row, place in found if (need := _needs(place, allow))]

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from lookalike.catalogue import sql
-from lookalike.catalogue.columns import Column, Columns, choose, names_images, no_image_column
+from lookalike.catalogue.columns import Column, Columns, choose, header_likeness, no_image_column
 from lookalike.errors import LookalikeError, UsageError
 from lookalike.files import storage
 from lookalike.files.locations import is_http, is_local, redact
@@ -25,8 +25,9 @@ from lookalike.settings.catalogue import CatalogueSettings
 
 _TABLE_NAME = r"(?i)\.(?:(?P<parquet>parquet|pq)|(?P<csv>csv|tsv|tab|txt)|(?P<json>jsonl|ndjson))(?:\.gz)?$"
 _SEPARATORS = "\t;,|"
-_HEADER_WITHIN = 100
+_HEADER_WITHIN = 50
 _CELLS_PER_BATCH = 200_000
+_EMPTY = "Expected rows, but the table is empty. Export it again."
 _CSV = pa.schema([("row", pa.int64()), ("cells", pa.list_(pa.string()))])
 _LINES = pa.schema([("row", pa.int64()), ("line", pa.string())])
 
@@ -92,7 +93,7 @@ def read_parquet(db: sql.Connection, paths: Sequence[Path]) -> list[Column]:
         if kind.id in ("list", "array", "struct", "map"):
             text = f"to_json(c{number})::VARCHAR"
         elif kind.id in ("float", "double"):  # pandas turns whole numbers into these when one is missing.
-            text = rf"nullif(regexp_replace({text}, '\.0$', ''), 'nan')"
+            text = rf"if(isnan(c{number}), NULL, regexp_replace({text}, '\.0$', ''))"
         columns.append(Column(name, text, kind.id in ("list", "array")))
     return columns
 
@@ -139,21 +140,18 @@ def _read_csv(db: sql.Connection, file: TextIO, settings: CatalogueSettings) -> 
 
 
 def _find_header(lines: list[str], settings: CatalogueSettings) -> tuple[int, str]:
-    """The header is the row that names an image column. Returns the lines above it, and its separator."""
-    found = []
+    """The header is the first row that best names our columns. Returns the lines above it, and its separator."""
+    best, header = (0, 0, 0), (0, ",")
     for number, line in enumerate(lines):
-        for separator in _SEPARATORS:
+        for separator in [separator for separator in _SEPARATORS if separator in line] or [","]:
             cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
-            if any(names_images(cell, settings) for cell in cells):
-                found.append((number, separator, sum(bool(cell.strip()) for cell in cells)))
-        # A title such as "Images" only looks like a header, so one of a single cell gives way to a wider one.
-        if wide := [match for match in found if match[2] > 1]:
-            return max(wide, key=lambda match: match[2])[:2]
-    if found:
-        return found[-1][0], next((separator for separator in _SEPARATORS if separator in lines[found[-1][0]]), ",")
+            if (likeness := header_likeness(cells, settings)) > best:
+                best, header = likeness, (number, separator)
+    if any(best):
+        return header
     first = next((line.strip() for line in lines if line.strip()), "")
     if not first:
-        raise LookalikeError("Expected a header and rows, but the table is empty. Export it again.")
+        raise LookalikeError(_EMPTY)
     raise no_image_column(repr(redact(first)[:200]))
 
 
@@ -170,5 +168,7 @@ def _read_json(db: sql.Connection, file: TextIO) -> list[Column]:
     for (row,) in db.sql(broken).fetchall():
         raise LookalikeError(f"Row {row} of the table isn't a JSON object. Write one whole object on each line.")
     names = db.sql("SELECT DISTINCT unnest(json_keys(line)) FROM raw ORDER BY 1").fetchall()
+    if not names:
+        raise LookalikeError(_EMPTY)
     pointers = {name: sql.literal("/" + name.replace("~", "~0").replace("/", "~1")) for (name,) in names}
     return [Column(name, f"json_extract_string(line, {pointer})") for name, pointer in pointers.items()]

@@ -44,7 +44,7 @@ def identifier(name: str) -> str:
 def parquet(paths: Iterable[Path]) -> str:
     """SQL that reads exactly these files, whatever their names hold."""
     names = ", ".join(literal(re.sub(r"[*?\[]", r"[\g<0>]", str(path))) for path in paths)
-    return f"read_parquet([{names}], union_by_name = true, hive_partitioning = false)"
+    return f"read_parquet([{names}], union_by_name = true, hive_partitioning = false, can_have_nan = true)"
 
 
 def load(db: Connection, name: str, schema: pa.Schema, batches: Iterable[pa.Table]) -> None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from lookalike.catalogue import places, sql, tokens
 from lookalike.catalogue.columns import Column, Columns, holds_several, key
 from lookalike.errors import LookalikeError
-from lookalike.files.locations import SIGNED, is_http
+from lookalike.files.locations import SIGNED, USERINFO, is_http
 
 _RESOLVED = pa.schema([("cell", pa.string()), ("resolved", pa.string())])
 _IS_HTTP = "regexp_matches(address, '^https?://')"
@@ -22,7 +22,8 @@ def define_macros(db: sql.Connection) -> None:
             cell, regexp_replace(cell, '^{edge}+|{edge}+$', '', 'g')), '');
         CREATE MACRO public_uri(url) AS {places.public("url")};
         CREATE MACRO redacted(cell) AS if(contains(cell, '://'), array_to_string(list_transform(
-            regexp_extract_all(cell, '(?i)https?://[^\s"''<>|]*|(?s:.)[^hH]*'), lambda part: public_uri(part)), ''), cell)
+            regexp_extract_all(regexp_replace(cell, '{USERINFO}', '\1\2', 'g'),
+            '(?i)https?://[^\s"''<>|]*|(?s:.)[^hH]*'), lambda part: public_uri(part)), ''), cell)
     """)
 
 
@@ -54,7 +55,9 @@ def items(db: sql.Connection, columns: Columns, location: str, allow: tuple[str,
 def described(columns: Columns) -> str:
     """SQL for what a row of `raw` says of its item: given_id, label, category and the kept k0, k1..."""
     kept = "".join(f", redacted(clean({column.text})) AS k{at}" for at, column in enumerate(columns.kept.values()))
-    label, category = (f"nfc_normalize(redacted({columns.text(part)}))" for part in ("label", "category"))
+    label, category = (
+        f"nfc_normalize(replace(redacted({columns.text(part)}), chr(160), ' '))" for part in ("label", "category")
+    )
     return f"redacted({columns.text('id')}) AS given_id, {label} AS label, {category} AS category {kept}"
 
 
@@ -126,7 +129,7 @@ def _name_items(db: sql.Connection, columns: Columns, base: str) -> None:
     db.execute(rf"""
         UPDATE images SET uri = uri || '#' || left(sha256(address), 16), cell = uri || '#' || left(sha256(address), 16)
         WHERE uri IN (
-            SELECT uri FROM images WHERE uri <> address AND NOT regexp_matches(replace(address, '?', '&'), '{SIGNED}')
+            SELECT uri FROM images WHERE uri <> address AND NOT regexp_matches(address, '{SIGNED}')
             GROUP BY uri HAVING count(DISTINCT split_part(address, '?', 2)) > 1)
     """)
     if columns.label_from_folder:

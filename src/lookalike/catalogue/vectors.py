@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from lookalike.catalogue import readers, sql, table
-from lookalike.catalogue.columns import Columns, choose, key, listed
+from lookalike.catalogue.columns import Columns, choose, header_likeness, key, listed
 from lookalike.errors import LookalikeError, UsageError
 from lookalike.settings.catalogue import CatalogueSettings
 
@@ -20,8 +20,11 @@ _BATCH_ROWS = 4096
 _HASHED = pa.schema([("hash", pa.binary(16)), ("problem", pa.string())])
 
 
-def are_supplied(path: Path) -> bool:
-    return _vector_column(pq.read_schema(path)) is not None
+def are_supplied(path: Path, settings: CatalogueSettings) -> bool:
+    schema = pq.read_schema(path)
+    if not (name := _vector_column(schema)):
+        return False
+    return pa.types.is_nested(schema.field(name).type) or not any(header_likeness(schema.names, settings))
 
 
 def read(

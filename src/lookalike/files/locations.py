@@ -10,13 +10,15 @@ URL = r"^[A-Za-z][A-Za-z0-9+.-]+(?:::[A-Za-z][A-Za-z0-9+.-]+)*://"
 HTTP = r"(?i)^https?://"
 # Outside HTTP a bare name before the @ is no secret: Azure puts the container there.
 USERINFO = r"(?i)(https?://)[^/?#\s]*@|(://)[^/:\s]*:[^/\s]*@"
-SIGNED = r"(?i)&(?:x-(?:amz|goog|oss)-signature|signature|sig)="
-SECRET = (
-    r"(?i)&(?:x-(?:amz|goog)-[a-z0-9-]*|x-oss-(?:signature[a-z-]*|credential|date|expires|security-token)"
+SIGNED = r"(?i)(?:[&?]|%26|%3F)(?:x-(?:amz|goog|oss)-signature|signature|sig)(?:=|%3D)"
+_SECRET_NAMES = (
+    r"(?:x-(?:amz|goog)-[a-z0-9-]*|x-oss-(?:signature[a-z-]*|credential|date|expires|security-token)"
     r"|[a-z_.-]*(?:token|signature|secret|password|passwd|credentials?|api[_-]?key|access[_-]?key(?:[_-]?id)?)_*"
     r"|sig|sign|hmac|jwt|auth|auth[_-]?key|authorization|pwd|expires?|expiry|exp|policy|key-pair-id|keyname"
-    r"|googleaccessid|hdnts|hdnea|session[_-]?id|q-(?:ak|sign-time|key-time))=[^&]*"
+    r"|googleaccessid|hdnts|hdnea|session[_-]?id|q-(?:ak|sign-time|key-time))"
 )
+# Also within a URL that is another's parameter, as image proxies take them: after a second `?`, or percent-encoded.
+SECRET = rf"(?i)[&?]{_SECRET_NAMES}=[^&]*|%(?:26|3F){_SECRET_NAMES}%3D(?:[^&%]|%[^2]|%2[^6])*"
 # Short names also identify images (`key=7`, `s=200`), so these count only with a long, opaque value.
 OPAQUE = r"(?i)&(?:key=[a-z0-9_-]{20,}|s=[a-f0-9]{32,})(&|$)"
 # The rest of an Azure signature, dropped only beside `sig`.
