@@ -1,11 +1,13 @@
 import csv
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from scipy.sparse.csgraph import connected_components
 
+from lookalike.index.exact import nearest
 from lookalike.index.vectors import unit
 from lookalike.validation import duplicates
 from tests.support.indexes import build_index
@@ -16,7 +18,11 @@ def find(folder, vectors, threshold, *, labels=None, index="flat"):
     ids = [str(row) for row in range(len(vectors))]
     labels = pa.array(labels or [None] * len(ids), pa.string())
     items = pa.table({"id": ids, "uri": ids, "label": labels, "content_hash": [row.tobytes() for row in vectors]})
-    reader = build_index(folder, vectors, index=index).reader
+    exact = unit(vectors.astype(np.float32))
+    # An index rounds its vectors, which moves pairs across the threshold. `None` is one that doesn't.
+    reader = SimpleNamespace(search=lambda queries, k: nearest(queries, exact, k), reconstruct=exact.__getitem__)
+    if index:
+        reader = build_index(folder, vectors, index=index).reader
     return duplicates.find_duplicates(reader, items, threshold), reader
 
 
@@ -41,7 +47,7 @@ def test_groups_of_any_size_are_found_whole_and_largest_first(tmp_path, index):
 def test_chains_give_the_groups_that_comparing_every_pair_gives(tmp_path, monkeypatch, neighbours):
     monkeypatch.setattr(duplicates, "_NEIGHBOURS", neighbours)
     monkeypatch.setattr(duplicates, "_PENDING_PAIRS", 10)
-    found, reader = find(tmp_path, np.random.default_rng(0).normal(size=(700, 3)), 0.992)
+    found, reader = find(tmp_path, np.random.default_rng(0).normal(size=(700, 3)), 0.992, index=None)
     vectors = reader.reconstruct(np.arange(700))
     group = connected_components(vectors @ vectors.T >= 0.992)[1]
     expected = {frozenset(np.flatnonzero(group == each)) for each in np.flatnonzero(np.bincount(group) > 1)}

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from lookalike.cli import building, demo, reading, releasing
+from lookalike.cli import building, demo, quality, reading, releasing
 from lookalike.cli.output import printable, start_logging
 from lookalike.errors import LookalikeError
 from lookalike.files.locations import redact
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for panel, commands in {
     "Build": [demo.demo, building.reindex, building.backfill, building.rollout],
+    "Improve": [quality.finetune, quality.evaluate, quality.compare, quality.duplicates],
     "Release": [releasing.versions, releasing.promote, releasing.rollback, releasing.prune],
     "Use": [reading.download, reading.search],
 }.items():

@@ -1,6 +1,7 @@
 """A run's summary, in a dozen calm lines."""
 
 from lookalike.cli.output import print_table, say
+from lookalike.records.manifest import QueryInfo
 from lookalike.records.summary import RunSummary
 
 _QUERY_KINDS = {
@@ -34,14 +35,18 @@ def print_summary(run: RunSummary) -> None:
             for name, value in values.items()
         )
         rows.append((f"{level.capitalize()} recall", "  ".join(figures)))
-    if asked := run.queries:
-        notes = {"have no possible match": asked.unmatched, "were trained on and left out": asked.trained_on}
-        more = "".join(f"; {count:,} more {note}" for note, count in notes.items() if count)
-        rows.append(("Queries", f"{asked.used:,} {_QUERY_KINDS[asked.kind]}{more}"))
+    if run.queries:
+        rows.append(("Queries", describe_queries(run.queries)))
     if run.accepted:
         rows.append(("Accepted", ", ".join(run.accepted)))
     rows += [("Time", timing(run.seconds, run.limited_by)), ("Report", run.report)]
     print_table((f"  {name}", text) for name, text in rows)
+
+
+def describe_queries(asked: QueryInfo) -> str:
+    notes = {"have no possible match": asked.unmatched, "were trained on and left out": asked.trained_on}
+    more = "".join(f"; {count:,} more {note}" for note, count in notes.items() if count)
+    return f"{asked.used:,} {_QUERY_KINDS[asked.kind]}{more}"
 
 
 def timing(seconds: dict[str, float], limited_by: str | None) -> str:

@@ -2,7 +2,8 @@
 
 import lookalike.tasks  # noqa: F401  # isort: skip  (sets Prefect's defaults, so it comes first)
 from lookalike.flows.backfilling import backfill
+from lookalike.flows.finetuning import finetune
 from lookalike.flows.pruning import prune
 from lookalike.flows.reindexing import reindex, rollout
 
-__all__ = ["backfill", "prune", "reindex", "rollout"]
+__all__ = ["backfill", "finetune", "prune", "reindex", "rollout"]

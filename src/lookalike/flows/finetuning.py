@@ -1,0 +1,53 @@
+"""From a labelled catalogue to a stored model, and on to its rollout."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from prefect import flow
+from prefect.artifacts import create_table_artifact
+
+from lookalike.flows import reindexing
+from lookalike.flows.announcing import best_effort, emit
+from lookalike.flows.embedding import embed_listing, stop_embedding
+from lookalike.flows.workers import Workers
+from lookalike.records.model import Fit
+from lookalike.records.summary import RunSummary
+from lookalike.settings import Settings
+from lookalike.steps.finetuning import describe
+from lookalike.steps.job import Job
+from lookalike.tasks import finetuning as tasks
+
+
+@dataclass(frozen=True)
+class FinetuneSummary:
+    model: str
+    """The fingerprint, which `--model` accepts."""
+    training: dict[str, Any]
+    """What the model's `training.json` holds, and `seconds` per stage."""
+    rollout: RunSummary | None
+
+
+@flow(name="lookalike-finetune", persist_result=False)
+def finetune(
+    settings: Settings, model: str | None = None, fit: Fit | None = None, rollout: bool = False
+) -> FinetuneSummary:
+    """Tune `model`, else the live one, and store the result. Then roll it out, or announce it for whoever will."""
+    # `sample` trims a trial index and its queries. Here every query must be known, and `max_images` sets the size.
+    with Job(settings.model_copy(update={"sample": None})) as job, Workers(settings) as workers:
+        with job.stopwatch("plan"):
+            lesson = tasks.plan_lesson(job, model, fit)
+        try:
+            embedded = embed_listing(job, workers, lesson.listing, lesson.base) if settings.train == "head" else None
+        finally:
+            stop_embedding()
+        with job.stopwatch("train"):
+            result = tasks.train_model(job, lesson, embedded)
+
+    reference = result.info.fingerprint
+    with best_effort():
+        rows = [{"name": name, "value": text} for name, text in describe(result).items()]
+        create_table_artifact(rows, key="lookalike-finetune", description=f"Model {reference}")
+    if not rollout:
+        emit(job.store, "lookalike.model.ready", {"model": reference})
+    training = asdict(result) | {"seconds": job.stopwatch.seconds}
+    return FinetuneSummary(reference, training, reindexing.rollout(settings, reference) if rollout else None)
