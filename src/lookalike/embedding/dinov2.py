@@ -74,7 +74,7 @@ class Dinov2:
             q, k, v = qkv.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (n, heads, tokens, head width)
             if i == len(self.blocks) - 1:
                 q, x = q[:, :, :1], x[:, :1]
-            x = x + block.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+            x = x + block.out(_attention(q, k, v).transpose(1, 2).flatten(2))
             hidden = block.up(block.norm2(x).to(self.dtype))
             if self.swiglu:
                 gate, hidden = hidden.chunk(2, dim=-1)
@@ -112,10 +112,14 @@ class Dinov2:
             (weight, bias), scale = _pair(weights, f"{at}.{name}"), weights[f"{at}.{layer_scale}.lambda1"].float()
             return self._linear(weight * scale[:, None], bias * scale)
 
+        qkv, qkv_bias = joined("attention.q_proj", "attention.k_proj", "attention.v_proj")
+        width = qkv.shape[1]
+        for part in (qkv, qkv_bias):
+            part[:width] *= (width / self.heads) ** -0.5
         gated = ("mlp.weights_in",) if f"{at}.mlp.weights_in.weight" in weights else ("mlp.gate_proj", "mlp.up_proj")
         return Block(
             norm1=self._norm(weights, f"{at}.norm1"),
-            qkv=self._linear(*joined("attention.q_proj", "attention.k_proj", "attention.v_proj")),
+            qkv=self._linear(qkv, qkv_bias),
             out=scaled("attention.o_proj", "layer_scale1"),
             norm2=self._norm(weights, f"{at}.norm2"),
             up=self._linear(*joined(*gated)) if self.swiglu else self._linear(*joined("mlp.fc1"), gelu=True),
@@ -140,6 +144,14 @@ class Dinov2:
         return lambda x: F.linear(x, weight, bias)
 
 
+def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The queries are already scaled."""
+    if q.dtype == torch.bfloat16:
+        # On a CPU the fused kernel leaves the bf16 units idle, and takes over twice as long as two matmuls.
+        return (q @ k.mT).softmax(-1) @ v
+    return F.scaled_dot_product_attention(q, k, v, scale=1.0)
+
+
 def _read_weights(folder: Path) -> dict[str, Tensor]:
     weights = {}
     for path in weight_files(folder):
@@ -154,4 +166,6 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
 
 def _pair(weights: dict[str, Tensor], name: str) -> tuple[Tensor, Tensor]:
     weight = weights[f"{name}.weight"].float()
-    return weight, weights.get(f"{name}.bias", torch.zeros(len(weight))).float()
+    if name.endswith(("q_proj", "k_proj", "v_proj")) and f"{name}.bias" not in weights:
+        return weight, torch.zeros(len(weight))  # `qkv_bias` is off.
+    return weight, weights[f"{name}.bias"].float()

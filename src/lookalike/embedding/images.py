@@ -22,6 +22,8 @@ FULL_SIZE = "full_size"
 
 _RULES_VERSION = 1
 _PLUGINS = ("Jpeg", "Png", "WebP", "Gif", "Tiff", "Bmp", "Avif")
+_STARTS = (JPEG_START, PNG_START, b"GIF8", b"II*\0", b"MM\0*")
+_BRANDS = (b"WEBP", b"avif", b"avis", b"heic", b"heix", b"mif1")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -119,7 +121,7 @@ def _reason(data: bytes, error: Exception) -> str:
         return "truncated image"
     if not isinstance(error, Image.UnidentifiedImageError):
         return f"damaged image: {' '.join(str(error).split())[:120] or type(error).__name__}"
-    if data.startswith((JPEG_START, PNG_START)):
+    if data.startswith(_STARTS) or data[8:12] in _BRANDS:
         return "damaged image: unreadable header"
     return "not an image: expected JPEG, PNG, WebP, AVIF, HEIC, GIF, TIFF or BMP"
 

@@ -1,0 +1,160 @@
+"""What a user could assemble from libraries to turn image files into vectors. Nothing here comes from Lookalike."""
+
+import copy
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from transformers import AutoImageProcessor, AutoModel
+
+GPU_BATCH = 256
+Peer = Callable[[], tuple[Iterable, Callable[..., Tensor]]]
+"""Starts an endless stream of batches, and gives the function that embeds one."""
+
+
+class Endless(Dataset):
+    def __init__(self, load: Callable[[int], object]) -> None:
+        self.load = load
+
+    def __len__(self) -> int:
+        return 10**7
+
+    def __getitem__(self, i: int) -> object:
+        return self.load(i)
+
+
+class Peers:
+    def __init__(self, folder: Path, files: list[Path], device: torch.device, cores: int) -> None:
+        self.files, self.device, self.cores = files, device, cores
+        self.processor = AutoImageProcessor.from_pretrained(folder)
+        model = AutoModel.from_pretrained(folder, dtype=torch.float32).to(device).eval()
+        self.model = getattr(model, "vision_model", model)
+        self.projection = getattr(model, "visual_projection", torch.nn.Identity())
+
+    def reference(self, count: int) -> Tensor:
+        """The vectors of the first files, from the model's own processor in fp32."""
+        pixels = torch.stack([self._processed(i) for i in range(count)])
+        return torch.cat([self.projection(self._fp32(batch)).cpu() for batch in pixels.split(8)])
+
+    def on_cpu(self, bf16: bool) -> dict[str, Peer]:
+        peers: dict[str, Peer] = {"peer-loop-fp32": lambda: (self._loop(32), self._fp32)}
+        if bf16:
+            half = copy.deepcopy(self.model).bfloat16()
+            peers["peer-loop-bf16"] = lambda: (self._loop(32), lambda x: half(x.bfloat16()).pooler_output)
+        return peers
+
+    def on_gpu(self) -> dict[str, Peer]:
+        half = copy.deepcopy(self.model).half()
+        mean, std = (
+            255 * torch.tensor(values, device=self.device)[:, None, None]
+            for values in (self.processor.image_mean, self.processor.image_std)
+        )
+        compiled = torch.compile(lambda pixels: half(((pixels.float() - mean) / std).half()).pooler_output)
+
+        def upload(batch: Tensor) -> Tensor:
+            return batch.to(self.device, non_blocking=True)
+
+        def packed(workers: int, offset: int = 0) -> DataLoader:
+            return DataLoader(Endless(lambda j: self._packed(j + offset)), None, num_workers=workers)
+
+        crops = Endless(lambda i: self._resize(self._decode_on_cpu(i)))
+        return {
+            "peer-loop-fp32": lambda: (self._loop(64), self._fp32),
+            "peer-dataloader-fp16": lambda: (
+                DataLoader(Endless(self._processed), 64, num_workers=self.cores, pin_memory=True),
+                lambda x: half(upload(x).half()).pooler_output,
+            ),
+            "peer-cpu-decode-compiled": lambda: (
+                DataLoader(crops, GPU_BATCH, num_workers=max(self.cores - 1, 1), pin_memory=True),
+                lambda x: compiled(upload(x)),
+            ),
+            "peer-nvjpeg-compiled": lambda: (packed(4), lambda x: compiled(self._decode_on_gpu(x))),
+            "peer-nvjpeg-3-threads": lambda: (
+                _in_threads([packed(1, 100 * thread) for thread in range(3)], self._decode_on_gpu),
+                compiled,
+            ),
+        }
+
+    def _file(self, i: int) -> Path:
+        return self.files[i % len(self.files)]
+
+    def _fp32(self, pixels: Tensor) -> Tensor:
+        return self.model(pixels.to(self.device)).pooler_output
+
+    def _processed(self, i: int) -> Tensor:
+        image = ImageOps.exif_transpose(Image.open(self._file(i))).convert("RGB")
+        return self.processor(image, return_tensors="pt").pixel_values[0]
+
+    def _loop(self, batch: int) -> Iterator[Tensor]:
+        return (torch.stack([self._processed(batch * j + i) for i in range(batch)]) for j in itertools.count())
+
+    def _resize(self, image: Tensor) -> Tensor:
+        size, (h, w) = self.processor.size, image.shape[1:]
+        if short := size.get("shortest_edge"):
+            side = self.processor.crop_size["height"]
+            h, w = (short, short * w // h) if h <= w else (short * h // w, short)
+        else:
+            side = h = w = size["height"]
+        top, left = (h - side) // 2, (w - side) // 2
+        resized = F.interpolate(image[None], (h, w), mode="bicubic", antialias=True)[0]
+        return resized[:, top : top + side, left : left + side]
+
+    def _decode_on_cpu(self, i: int) -> Tensor:
+        from torchcodec.decoders import decode_image
+
+        return decode_image(self._file(i), mode="RGB")
+
+    def _packed(self, j: int) -> tuple[Tensor, list[int], list[Tensor]]:
+        """A batch's JPEGs end to end with their sizes, and its other files, which nvJPEG can't take, as crops."""
+        rows = range(j * GPU_BATCH, (j + 1) * GPU_BATCH)
+        is_jpeg = {i: self._file(i).suffix.lower() in (".jpg", ".jpeg") for i in rows}
+        blobs = [self._file(i).read_bytes() for i in rows if is_jpeg[i]]
+        others = [self._resize(self._decode_on_cpu(i)) for i in rows if not is_jpeg[i]]
+        joined = torch.frombuffer(bytearray(b"".join(blobs)), dtype=torch.uint8)
+        return joined, [len(blob) for blob in blobs], [torch.stack(others)] if others else []
+
+    def _decode_on_gpu(self, batch: tuple[Tensor, list[int], list[Tensor]]) -> Tensor:
+        from torchcodec.decoders import decode_jpeg
+
+        joined, sizes, others = batch
+        images = decode_jpeg(list(joined.split(sizes)), device=self.device)
+        pixels = torch.stack([self._resize(image.half()) for image in images]).clamp(0, 255).round().byte()
+        return torch.cat([pixels, others[0].to(self.device)]) if others else pixels
+
+
+def _in_threads(loaders: list[DataLoader], prepare: Callable[..., Tensor]) -> Iterator[Tensor]:
+    """Merge loaders, each prepared on its own thread and CUDA stream."""
+    ready: queue.Queue[Tensor | Exception] = queue.Queue(6)
+    stop = threading.Event()
+
+    def work(batches: Iterator) -> None:
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                while not stop.is_set():
+                    pixels = prepare(next(batches))
+                    torch.cuda.current_stream().synchronize()
+                    ready.put(pixels)
+        except Exception as error:
+            ready.put(error)
+
+    threads = [threading.Thread(target=work, args=(iter(loader),)) for loader in loaders]
+    for thread in threads:
+        thread.start()
+    try:
+        while not isinstance(pixels := ready.get(), Exception):
+            yield pixels
+        raise pixels
+    finally:
+        stop.set()
+        while any(thread.is_alive() for thread in threads):
+            while not ready.empty():
+                ready.get()
+            time.sleep(0.01)
