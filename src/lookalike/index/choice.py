@@ -14,6 +14,7 @@ _FLAT_BYTES = 100 * 10**6  # One core scans this much in about 10 ms.
 _FLAT_GRACE = 1.25
 _SQ8_RECALL = 0.98
 _MARGIN = 0.02
+_FEWEST_PER_LIST = 16
 _FILE_SHARE = 0.4  # Of `memory`. The rest is for the process, the keys and the codes on their way in.
 
 
@@ -68,11 +69,13 @@ def recall_target(settings: IndexSettings) -> float:
     return max(settings.min_index_recall, min(round(settings.min_index_recall + _MARGIN, 6), 0.999))
 
 
-def choose(count: int, dim: int, settings: IndexSettings, live: IndexInfo | None) -> Choice:
+def choose(count: int, dim: int, settings: IndexSettings, live: IndexInfo | None, copies: int = 0) -> Choice:
+    """The index for `count` rows, of which `copies` repeat another row and so give nothing to learn from."""
     kind, why = _auto(count, dim, settings, live) if settings.index == "auto" else (settings.index, "as asked")
-    if count < FEWEST[kind]:
-        kind, why = "flat", f"{kind} needs at least {FEWEST[kind]:,} vectors and there are {count:,}"
+    if count - copies < FEWEST[kind]:
+        kind, why = "flat", f"{kind} needs at least {FEWEST[kind]:,} different vectors and there are {count - copies:,}"
     choice = _sized(kind, count, dim, settings, live)
+    choice = replace(choice, lists=min(choice.lists, (count - copies) // _FEWEST_PER_LIST))
     notes = [f"{kind}: {why}"]
     if choice.fp16:
         notes.append(f"16-bit codes, since 8 bits fall short of recall {recall_target(settings):g}")
@@ -83,7 +86,7 @@ def choose(count: int, dim: int, settings: IndexSettings, live: IndexInfo | None
 
 def is_current(live: IndexInfo, settings: IndexSettings) -> bool:
     """Whether the same vectors under these settings would give the live index again."""
-    choice = choose(live.count, live.dim, settings, live)
+    choice = choose(live.count, live.dim, settings, live, live.copies)
     return (
         has_codes_of(live, choice)
         and choice.files(settings.memory) == live.files

@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lookalike.index.arrays import Arrays
 from lookalike.index.exact import best_of, extend, nothing, resolve_device, widen
@@ -24,27 +25,33 @@ def fill(build: Build, shard: Shard) -> None:
     unsearched = np.isneginf(truth.needed)
     queries = widen(truth.vectors)
 
-    is_new = build.sources(shard) < 0
-    rows = np.arange(shard.start, shard.stop) if unsearched.any() else shard.start + np.flatnonzero(is_new)
+    sources, is_first_copy = build.load_rows(shard)
+    places = np.flatnonzero((sources < 0) | (is_first_copy & unsearched.any()))
+    rows, is_new, is_first_copy = shard.start + places, sources[places] < 0, is_first_copy[places]
     vectors = gather(build.vectors, rows)
+
     found, found_in_old = nothing(len(queries), DEPTH), nothing(int(unsearched.sum()), DEPTH)
     codes: Arrays = {}
     done = 0
     with _computing:
         for part in slices(len(rows), chunk_rows(build.settings, build.choice.dim)):
-            chunk, chunk_ids, new = widen(vectors[part]), rows[part], is_new[rows[part] - shard.start]
-            if not new.all():
-                found_in_old = extend(found_in_old, queries[unsearched], chunk_ids[~new], chunk[~new], device)
-                chunk, chunk_ids = chunk[new], chunk_ids[new]
-            if len(chunk):
-                found = extend(found, queries, chunk_ids, chunk, device)
-                for name, values in quantizer.encode(chunk, device).items():
+            chunk, new = widen(vectors[part]), is_new[part]
+            unmet = new & is_first_copy[part]
+            found = extend(found, queries, rows[part][unmet], _select(chunk, unmet), device)
+            found_in_old = extend(found_in_old, queries[unsearched], rows[part][~new], _select(chunk, ~new), device)
+            if count := int(new.sum()):
+                for name, values in quantizer.encode(_select(chunk, new), device).items():
                     if name not in codes:
                         codes[name] = np.empty((shard.new, *values.shape[1:]), values.dtype)
-                    codes[name][done : done + len(chunk)] = values
-                done += len(chunk)
+                    codes[name][done : done + count] = values
+                done += count
     del vectors
 
     scores, neighbours = found
     scores[unsearched], neighbours[unsearched] = best_of((scores[unsearched], neighbours[unsearched]), found_in_old)
-    build.save_shard(shard, {"rows": rows[is_new[rows - shard.start]], "scores": scores, "found": neighbours, **codes})
+    build.save_shard(shard, {"rows": rows[is_new], "scores": scores, "found": neighbours, **codes})
+
+
+def _select(chunk: NDArray[np.float32], which: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """`chunk[which]`, without a copy in the usual case that it is all of them."""
+    return chunk if which.all() else chunk[which]

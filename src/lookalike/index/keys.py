@@ -17,6 +17,7 @@ class SortedKeys:
     def __init__(self, keys: NDArray[np.uint64]) -> None:
         self.rows = np.argsort(keys)
         self.keys = keys[self.rows]
+        self.is_first_copy = np.concatenate([[True], self.keys[1:] != self.keys[:-1]])
 
     def copies(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
         """How many rows have each of `keys`."""
@@ -24,7 +25,7 @@ class SortedKeys:
 
     def ends(self, seed: int, first: int, last: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """A row for each of the `first` and of the `last` distinct keys in the shuffle, outermost first."""
-        distinct = self._is_first_copy()
+        distinct = self.is_first_copy
         rows, rank = self.rows[distinct], shuffle_rank(self.keys[distinct], seed)
         return rows[_smallest(rank, first)], rows[_smallest(~rank, last)]
 
@@ -32,15 +33,12 @@ class SortedKeys:
         """For each row, an old row with the same key, or -1. No old row is given out twice."""
         # The n-th copy of a key takes the n-th old copy.
         places = np.arange(len(self.keys))
-        places -= np.maximum.accumulate(np.where(self._is_first_copy(), places, 0))
+        places -= np.maximum.accumulate(np.where(self.is_first_copy, places, 0))
         places += np.searchsorted(old.keys, self.keys)
         found = (places < len(old.keys)) & (old.keys.take(places, mode="clip") == self.keys)
         sources = np.empty(len(self.keys), np.int64)
         sources[self.rows] = np.where(found, old.rows.take(places, mode="clip"), -1)
         return sources
-
-    def _is_first_copy(self) -> NDArray[np.bool_]:
-        return np.concatenate([[True], self.keys[1:] != self.keys[:-1]])
 
 
 def _smallest(values: NDArray[np.uint64], count: int) -> NDArray[np.int64]:

@@ -12,8 +12,9 @@ from lookalike.errors import LookalikeError
 from lookalike.files import storage
 from lookalike.files.locations import join
 from lookalike.index.arrays import load_arrays, save_arrays
-from lookalike.index.exact import best_of, nothing, widen
-from lookalike.index.keys import SortedKeys, shuffle_rank
+from lookalike.index.exact import best_of, nothing
+from lookalike.index.graph import link
+from lookalike.index.keys import SortedKeys
 from lookalike.index.layout import flat_codes, flat_part, inverted_part, list_codes, list_ids, list_sizes, map_index
 from lookalike.index.plan import Build, Shard, chunk_rows, piece_bytes
 from lookalike.index.quantizer import Quantizer
@@ -22,16 +23,13 @@ from lookalike.index.truth import DEPTH, Truth
 from lookalike.index.vectors import slices
 from lookalike.records.index import IndexFile
 
-_EF_CONSTRUCTION = 80
-
 
 def merge(build: Build, dest: Path, state: Path) -> None:
     """Write the index files to `dest`, and to `state` what the gate and the next build need."""
     _check_cover(build)
     for folder in dest, state:
         folder.mkdir(parents=True, exist_ok=True)
-    keys = load_arrays(build.location(KEYS_FILE))["keys"]
-    _finish_truth(build, keys).save(str(state / TRUTH_FILE))
+    _finish_truth(build).save(str(state / TRUTH_FILE))
     for name in KEYS_FILE, QUANTIZER_FILE:
         storage.download(build.location(name), state / name)
 
@@ -44,7 +42,7 @@ def merge(build: Build, dest: Path, state: Path) -> None:
             for file in previous.info.files:
                 old_files[file] = storage.local_copy(join(previous.folder, file.name), Path(scratch))
         for file in build.files:
-            sizes += _FileMerge(build, file, quantizer.empty_index(), old_files).write(dest / file.name, keys)
+            sizes += _FileMerge(build, file, quantizer.empty_index(), old_files).write(dest / file.name)
     save_arrays(str(state / SIZES_FILE), {"sizes": sizes})
 
 
@@ -60,7 +58,8 @@ def _check_cover(build: Build) -> None:
         covered = stop
 
 
-def _finish_truth(build: Build, keys: NDArray[np.uint64]) -> Truth:
+def _finish_truth(build: Build) -> Truth:
+    keys = load_arrays(build.location(KEYS_FILE))["keys"]
     truth = Truth.load(build.location(TRUTH_FILE))
     found = nothing(len(truth), DEPTH)
     for shard in build.shards:
@@ -79,14 +78,14 @@ class _FileMerge:
         self._shards: list[Shard] = [shard for shard in shards if shard.new]
         # For each old file that has rows to give: the id here of each id there, or -1.
         self._moves: dict[Path, NDArray[np.int32]] = {}
-        sources = np.concatenate([build.sources(shard) for shard in shards])
+        sources = np.concatenate([build.load_rows(shard)[0] for shard in shards])
         for old, path in old_files.items():
             ids = np.flatnonzero((sources >= old.first_row) & (sources < old.first_row + old.rows))
             if len(ids):
                 self._moves[path] = np.full(old.rows, -1, np.int32)
                 self._moves[path][sources[ids] - old.first_row] = ids
 
-    def write(self, path: Path, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
+    def write(self, path: Path) -> NDArray[np.int64]:
         """Write the file and return its list sizes."""
         index, file, sizes = self._index, self._file, np.zeros(0, np.int64)
         if flat := flat_part(index):
@@ -96,7 +95,7 @@ class _FileMerge:
         if inverted := inverted_part(index):
             sizes = self._fill_lists(inverted)
         if isinstance(index, faiss.IndexHNSW):
-            self._link(keys[file.first_row : file.first_row + file.rows])
+            link(index, self._build.settings.seed, chunk_rows(self._build.settings, index.d))
         index.ntotal = file.rows
         try:
             faiss.write_index(index, str(path))
@@ -143,15 +142,3 @@ class _FileMerge:
                 kept = ids >= 0
                 codes = list_codes(inverted_part(old), sizes[lists], int(lists[0]))[kept] if with_codes else no_codes
                 yield np.repeat(lists, sizes[lists])[kept], ids[kept], codes
-
-    def _link(self, keys: NDArray[np.uint64]) -> None:
-        """Build the graph over the stored vectors. They join in shuffled order, whatever order the rows are in."""
-        index, settings = self._index, self._build.settings
-        vectors = flat_codes(flat_part(index)).view(np.float16).copy()
-        index.reset()
-        index.hnsw.efConstruction = _EF_CONSTRUCTION
-        order = np.argsort(shuffle_rank(keys, settings.seed))
-        for part in slices(len(order), chunk_rows(settings, index.d)):
-            index.add(widen(vectors[order[part]]))
-        del vectors
-        index.permute_entries(np.argsort(order))

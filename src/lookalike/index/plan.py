@@ -42,6 +42,7 @@ class Build:
     training: str
     """Tells this call of `train` from every other."""
     choice: Choice
+    copies: int
     shards: list[Shard]
     carried: Carried | None
 
@@ -52,17 +53,20 @@ class Build:
     def location(self, name: str) -> str:
         return join(self.work, self.training, name)
 
-    def sources_location(self, shard: Shard) -> str:
-        return self.location(f"sources-{shard.start:012d}.npz")
-
     def shard_location(self, shard: Shard) -> str:
         return self.location(f"shard-{shard.start:012d}.npz")
 
-    def sources(self, shard: Shard) -> NDArray[np.int64]:
-        """For each row of the shard, its row in the previous index, or -1."""
-        if self.carried is None:
-            return np.full(shard.stop - shard.start, -1)
-        return load_arrays(self.sources_location(shard))["sources"]
+    def save_rows(self, shard: Shard, sources: NDArray[np.int64], is_first_copy: NDArray[np.bool_]) -> None:
+        part = slice(shard.start, shard.stop)
+        save_arrays(self._rows_location(shard), {"sources": sources[part], "is_first_copy": is_first_copy[part]})
+
+    def load_rows(self, shard: Shard) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """For each row of the shard: its row in the previous index or -1, and whether it stands for its key."""
+        arrays = load_arrays(self._rows_location(shard))
+        return arrays["sources"], arrays["is_first_copy"]
+
+    def _rows_location(self, shard: Shard) -> str:
+        return self.location(f"rows-{shard.start:012d}.npz")
 
     def save_shard(self, shard: Shard, arrays: Arrays) -> None:
         save_arrays(self.shard_location(shard), {"stamp": np.array(repr(shard)), **arrays})

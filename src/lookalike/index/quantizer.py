@@ -12,12 +12,14 @@ from lookalike.index.choice import Choice
 from lookalike.index.clustering import Clustering, cluster
 from lookalike.index.exact import widen
 from lookalike.index.layout import flat_part, inverted_part
+from lookalike.index.vectors import slices
 
 _POINTS_PER_LIST = 32
+_LEAST_SAMPLE = 2048
 _SMALL_SAMPLE = 32_768
-_PQ_POINTS = 16_384
+_CODE_POINTS = 16_384
 _PQ_ROUNDS = 8
-_PQ_CENTROIDS = 256
+_CACHED_ROWS = 2048
 
 
 def sample_size(choice: Choice, memory: int) -> int:
@@ -25,7 +27,7 @@ def sample_size(choice: Choice, memory: int) -> int:
     if not choice.lists:
         return 0
     wanted = max(_SMALL_SAMPLE, _POINTS_PER_LIST * choice.lists)
-    return max(min(wanted, memory // 8 // (2 * choice.dim)), 8 * choice.lists, 4 * _PQ_CENTROIDS)
+    return max(min(wanted, memory // 8 // (2 * choice.dim)), 8 * choice.lists, _LEAST_SAMPLE)
 
 
 @dataclass(frozen=True)
@@ -35,23 +37,22 @@ class Quantizer:
 
     @classmethod
     def train(cls, choice: Choice, sample: NDArray[np.float16], device: str, chunk_rows: int) -> Self:
-        """Learn from a sample in random order. The first rows serve where not all are needed."""
+        """Learn from a sample in random order."""
         index = faiss.index_factory(choice.dim, choice.factory, faiss.METRIC_INNER_PRODUCT)
         if (inverted := inverted_part(index)) is None:
             return cls(index, None)
-        if len(sample) < (fewest := max(choice.lists, _PQ_CENTROIDS)):  # The catalogue is nearly all copies.
-            sample = np.resize(sample, (fewest, choice.dim))
         clustering = cluster(sample, choice.lists, device, chunk_rows)
         inverted.quantizer.add(clustering.centroids)
 
+        points = widen(sample[-_CODE_POINTS:])
+        residuals = points - clustering.centroids[clustering.assign(points, device)]
         scalar = flat_part(index) or inverted
-        scalar.sq.train(_extremes(sample, chunk_rows))
-        # Scalar codes describe the vector itself, so they are the same in a list and for re-ranking.
-        inverted.by_residual = choice.kind == "ivfpq"
-        if inverted.by_residual:
-            points = widen(sample[-_PQ_POINTS:])
+        # Room for the values that the sample missed, which a small one does by more.
+        scalar.sq.rangestat_arg = 3 / len(points) ** 0.5
+        scalar.sq.train(residuals if scalar is inverted else points)
+        if isinstance(inverted, faiss.IndexIVFPQ):
             inverted.pq.cp.niter, inverted.pq.cp.min_points_per_centroid = _PQ_ROUNDS, 1
-            inverted.pq.train(points - clustering.centroids[clustering.assign(points, device)])
+            inverted.pq.train(residuals)
         index.is_trained = inverted.is_trained = scalar.is_trained = True
         return cls(index, clustering)
 
@@ -75,19 +76,30 @@ class Quantizer:
 
     def encode(self, vectors: NDArray[np.float32], device: str) -> Arrays:
         """`flat_codes` for an index that keeps codes by row; `lists` and `list_codes` for one with lists."""
-        codes = {"flat_codes": flat.sa_encode(vectors)} if (flat := flat_part(self.index)) else {}
+        codes = {}
+        if flat := flat_part(self.index):
+            scalar = isinstance(flat, faiss.IndexScalarQuantizer)
+            codes["flat_codes"] = _scalar_codes(flat.sq, vectors, vectors) if scalar else flat.sa_encode(vectors)
         if self.clustering and (inverted := inverted_part(self.index)):
             lists = self.clustering.assign(vectors, device)
             codes["lists"] = lists.astype(np.uint32)
-            if inverted.by_residual:
-                residuals = self.clustering.centroids[lists]
-                codes["list_codes"] = inverted.pq.compute_codes(np.subtract(vectors, residuals, out=residuals))
+            residuals = self.clustering.centroids[lists]
+            np.subtract(vectors, residuals, out=residuals)
+            if isinstance(inverted, faiss.IndexIVFPQ):
+                codes["list_codes"] = inverted.pq.compute_codes(residuals)
             else:
-                codes["list_codes"] = inverted.sq.compute_codes(vectors)
+                codes["list_codes"] = _scalar_codes(inverted.sq, residuals, vectors)
         return codes
 
 
-def _extremes(sample: NDArray[np.float16], chunk_rows: int) -> NDArray[np.float32]:
-    """Rows that hold every dimension's least and greatest value, which is all that a scalar quantizer learns."""
-    chunks = map(widen, np.array_split(sample, -(-len(sample) // chunk_rows)))
-    return np.vstack([bound for chunk in chunks for bound in (chunk.min(0), chunk.max(0))])
+def _scalar_codes(scalar: faiss.ScalarQuantizer, values: NDArray, vectors: NDArray) -> NDArray[np.uint8]:
+    """Codes for `values`, rounded so that little error lies along `vectors`, where it would shift every near score.
+
+    Moving the values against the error found there tips their closest roundings the other way.
+    """
+    codes = scalar.compute_codes(values)
+    if scalar.qtype == faiss.ScalarQuantizer.QT_8bit:
+        for part in slices(len(values), _CACHED_ROWS):
+            shortfall = np.vecdot(values[part] - scalar.decode(codes[part]), vectors[part])
+            codes[part] = scalar.compute_codes(values[part] + shortfall[:, None] * vectors[part])
+    return codes

@@ -1,6 +1,7 @@
 """A version's FAISS files, mapped and searched as one index."""
 
 import threading
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -44,16 +45,19 @@ class IndexReader:
     def dim(self) -> int:
         return self._open(self._info.files[0]).d
 
-    def search(self, queries: NDArray[np.float32], k: int) -> Neighbours:
-        """Cosines and rows for unit queries, best first; -inf and -1 where there are fewer than `k`."""
+    def search(self, queries: NDArray[np.float32], k: int, *, copies: int = 0) -> Neighbours:
+        """Cosines and rows for unit queries, best first; -inf and -1 where there are fewer than `k`.
+
+        `copies` of the `k` are only there to make room for copies of the query, and earn no wider re-ranking.
+        """
         queries = np.ascontiguousarray(queries, np.float32)
         if queries.ndim != 2 or queries.shape[1] != self.dim or k < 1:
             raise UsageError(f"Expected queries of shape (n, {self.dim}) and k ≥ 1, found {queries.shape} and {k}.")
         if not len(queries):
             return nothing(0, k)
-        found = self._search_file(self._info.files[0], queries, k)
+        found = self._search_file(self._info.files[0], queries, k, copies)
         for file in self._info.files[1:]:
-            found = best_of(found, self._search_file(file, queries, k))
+            found = best_of(found, self._search_file(file, queries, k, copies))
         scores, rows = found
         # Rounding in the codes can carry a score just past 1.
         return np.where(rows < 0, np.float32(-np.inf), scores.clip(-1, 1)), rows
@@ -79,13 +83,16 @@ class IndexReader:
     def _open(self, file: IndexFile) -> faiss.Index:
         return self._mapped.get(file) or map_index(self._folder / file.name)
 
-    def _search_file(self, file: IndexFile, queries: NDArray[np.float32], k: int) -> Neighbours:
+    def _search_file(self, file: IndexFile, queries: NDArray[np.float32], k: int, copies: int) -> Neighbours:
         index = self._open(file)
-        # Re-ranking looks at a multiple of k, so a smaller k would give worse results than the gate saw.
-        asked = max(k, GATED_K) if self._info.kind == "ivfpq" else k
-        scores, ids = self._on_gpu.get(file, index).search(queries, asked)
+        asked, params = k, None
+        if isinstance(index, faiss.IndexRefine):
+            # Re-ranking looks at a multiple of k, so a smaller k would give worse results than the gate saw.
+            asked = max(k, GATED_K)
+            params = faiss.IndexRefineSearchParameters(k_factor=index.k_factor + (1 - index.k_factor) * copies / asked)
+        scores, ids = self._on_gpu.get(file, index).search(queries, asked, params=params)
         if k > GATED_K:
-            _probe_until_full(index, queries, scores, ids)
+            _widen_until_full(index, queries, scores, ids)
         scores, ids = scores[:, :k], ids[:, :k]
         return scores, np.where(ids < 0, -1, ids + file.first_row)
 
@@ -106,17 +113,26 @@ class IndexReader:
         return np.array_equal(np.sort(list_ids(inverted, list_sizes(inverted))), np.arange(file.rows))
 
 
-def _probe_until_full(index: faiss.Index, queries: NDArray, scores: NDArray, ids: NDArray) -> None:
-    """Search more lists, in place, for the queries whose lists held fewer results than were asked for."""
-    if (inverted := inverted_part(index)) is None:
-        return
-    nprobe, last = inverted.nprobe, min(ids.shape[1], index.ntotal) - 1
-    while nprobe < inverted.nlist and (short := ids[:, last] < 0).any():
-        nprobe *= 4
-        params = wider = faiss.SearchParametersIVF(nprobe=nprobe)
-        if isinstance(index, faiss.IndexRefine):
-            params = faiss.IndexRefineSearchParameters(k_factor=index.k_factor, base_index_params=wider)
-        scores[short], ids[short] = index.search(queries[short], ids.shape[1], params=params)
+def _widen_until_full(index: faiss.Index, queries: NDArray, scores: NDArray, ids: NDArray) -> None:
+    """Search harder, in place, for the queries that met fewer rows than were asked for."""
+    k = ids.shape[1]
+    for params in _wider_searches(index, k):
+        if not (short := ids[:, min(k, index.ntotal) - 1] < 0).any():
+            return
+        scores[short], ids[short] = index.search(queries[short], k, params=params)
+
+
+def _wider_searches(index: faiss.Index, k: int) -> Iterator[faiss.SearchParameters]:
+    if isinstance(index, faiss.IndexHNSW):
+        yield faiss.SearchParametersHNSW(efSearch=k + index.hnsw.efSearch)
+    elif inverted := inverted_part(index):
+        nprobe = inverted.nprobe
+        while nprobe < inverted.nlist:
+            nprobe *= 4
+            params = lists = faiss.SearchParametersIVF(nprobe=nprobe)
+            if isinstance(index, faiss.IndexRefine):
+                params = faiss.IndexRefineSearchParameters(k_factor=index.k_factor, base_index_params=lists)
+            yield params
 
 
 def _gpu_resources(number: int) -> object:

@@ -42,11 +42,12 @@ def train(
     """Prepare a build in `work`, a location that every worker can reach."""
     if not vectors.count:
         raise UsageError("Expected at least one vector to index, found none. Check the catalogue.")
-    choice = choose(vectors.count, vectors.dim, settings, live)
-    build = Build(vectors, settings, work, uuid.uuid4().hex, choice, [], None)
     keys = vectors.keys()
-    save_arrays(build.location(KEYS_FILE), {"keys": keys})
     catalogue = SortedKeys(keys)
+    copies = len(keys) - int(catalogue.is_first_copy.sum())
+    choice = choose(vectors.count, vectors.dim, settings, live, copies)
+    build = Build(vectors, settings, work, uuid.uuid4().hex, choice, copies, [], None)
+    save_arrays(build.location(KEYS_FILE), {"keys": keys})
     if previous and choice.kind != "hnsw":  # FAISS can't take a row out of a graph.
         try:
             return _carry(build, previous, keys, catalogue)
@@ -61,7 +62,7 @@ def _start_cold(build: Build, keys: NDArray[np.uint64], catalogue: SortedKeys) -
     # Queries come from one end of the shuffle and the sample from the other, so later queries are untrained too.
     queries, sample = catalogue.ends(settings.seed, QUERIES, sample_size(choice, settings.memory))
     held_out = np.isin(sample, queries[is_held_out(keys[queries], settings.seed)])
-    if 2 * held_out.sum() < len(sample):
+    if len(sample) - held_out.sum() >= QUERIES:  # There are vectors to spare.
         sample = sample[~held_out]
 
     others = queries[~np.isin(queries, sample)]
@@ -72,16 +73,15 @@ def _start_cold(build: Build, keys: NDArray[np.uint64], catalogue: SortedKeys) -
     Truth.unsearched(keys[queries], query_vectors, settings.seed).save(build.location(TRUTH_FILE))
     device, rows_at_once = resolve_device(settings.device), chunk_rows(settings, choice.dim)
     Quantizer.train(choice, found[: len(sample)], device, rows_at_once).save(build.location(QUANTIZER_FILE))
-    return replace(build, shards=_cut(build, np.ones(choice.count, bool), read_all=True))
+    return _with_shards(build, catalogue, np.full(choice.count, -1, np.int8), read_all=True)
 
 
 def _carry(build: Build, previous: Previous, keys: NDArray[np.uint64], catalogue: SortedKeys) -> Build:
     settings, choice = build.settings, build.choice
     history = usable_history(previous, choice, settings.seed)
     sources = catalogue.rows_in(SortedKeys(load_arrays(join(previous.state, KEYS_FILE))["keys"]))
-    new = sources < 0
     if choice.lists:
-        check_turnover(history, int(new.sum()), choice.count)
+        check_turnover(history, int((sources < 0).sum()), choice.count)
         choice = replace(choice, lists=int(previous.info.factory.partition(",")[0].removeprefix("IVF")))
     storage.copy(join(previous.state, QUANTIZER_FILE), build.location(QUANTIZER_FILE))
 
@@ -96,14 +96,14 @@ def _carry(build: Build, previous: Previous, keys: NDArray[np.uint64], catalogue
         truth += Truth.unsearched(keys[due], gather(build.vectors, due), settings.seed)
     truth.save(build.location(TRUTH_FILE))
 
-    build = replace(build, choice=choice, shards=_cut(build, new, read_all=refresh), carried=Carried(previous, history))
-    for shard in build.shards:
-        save_arrays(build.sources_location(shard), {"sources": sources[shard.start : shard.stop]})
-    return build
+    build = replace(build, choice=choice, carried=Carried(previous, history))
+    return _with_shards(build, catalogue, sources, read_all=refresh)
 
 
-def _cut(build: Build, new: NDArray[np.bool_], *, read_all: bool) -> list[Shard]:
-    """Shards that cover every row, each within one file and with a bounded number of vectors to read."""
+def _with_shards(build: Build, catalogue: SortedKeys, sources: NDArray, *, read_all: bool) -> Build:
+    """Cut shards that cover every row, each within one file and with a bounded number of vectors to read."""
+    new, is_first_copy = sources < 0, np.empty(len(sources), bool)
+    is_first_copy[catalogue.rows] = catalogue.is_first_copy
     most = max(256, piece_bytes(build.settings) // max(2 * build.choice.dim, build.choice.vector_bytes))
     shards = []
     for file in build.files:
@@ -111,4 +111,5 @@ def _cut(build: Build, new: NDArray[np.bool_], *, read_all: bool) -> list[Shard]
         cuts = np.arange(most, file.rows, most) if read_all else np.flatnonzero(new[start:stop])[most::most]
         for first, last in pairwise([start, *(cuts + start).tolist(), stop]):
             shards.append(Shard(build.training, first, last, int(new[first:last].sum())))
-    return shards
+            build.save_rows(shards[-1], sources, is_first_copy)
+    return replace(build, shards=shards)

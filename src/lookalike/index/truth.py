@@ -15,6 +15,8 @@ QUERIES = 1000
 DEPTH = 32
 """Neighbours kept per query. Those beyond the first few stand in when a nearer one leaves the catalogue."""
 
+_K = GATED_K - 1
+MOST_COPIES = 1024
 _TIE = 1e-5
 _CODE_ERROR = 2e-3
 
@@ -36,13 +38,17 @@ class Truth:
     """Best first, -inf where a place is free."""
     floor: NDArray[np.float32]
     needed: NDArray[np.float32]
-    """The score of the tenth row after the query itself; -inf where that is not known."""
+    """The score of the tenth row that is neither the query nor a copy of it; -inf where that is not known."""
+    own_rows: NDArray[np.int64]
+    """How many rows hold the query or a copy of it."""
 
     @classmethod
     def unsearched(cls, keys: NDArray[np.uint64], vectors: NDArray[np.float16], seed: int) -> Self:
         scores = np.full((len(keys), DEPTH), -np.inf, np.float32)
-        neighbours = np.zeros(scores.shape, np.uint64)
-        return cls(keys, vectors, is_held_out(keys, seed), neighbours, scores, scores[:, 0], scores[:, 0])
+        neighbours, unknown = np.zeros(scores.shape, np.uint64), scores[:, 0]
+        return cls(
+            keys, vectors, is_held_out(keys, seed), neighbours, scores, unknown, unknown, np.ones(len(keys), int)
+        )
 
     @classmethod
     def load(cls, location: str) -> Self:
@@ -61,12 +67,11 @@ class Truth:
         return type(self)(*(np.concatenate([vars(self)[f.name], vars(other)[f.name]]) for f in fields(self)))
 
     def with_found(self, found: Neighbours, keys: NDArray[np.uint64]) -> Self:
-        """After a search of the rows that these queries had not seen. `keys` are by row."""
+        """After a search of one row for each key that these queries had not met. `keys` are by row."""
         scores, neighbours = best_of((self.scores, self.neighbours), (found[0], keys[found[1]]))
         floor = np.maximum(self.floor, scores[:, -1])
-        repeated = np.tril(neighbours[:, :, None] == neighbours[:, None, :], -1).any(2)
         # Under the floor, an old row that was never recorded might outrank a new one.
-        scores[repeated | (scores < floor[:, None])] = -np.inf
+        scores[scores < floor[:, None]] = -np.inf
         return replace(self, neighbours=neighbours, scores=scores, floor=floor)
 
     def among(self, catalogue: SortedKeys) -> Self:
@@ -74,9 +79,11 @@ class Truth:
         scores = np.where(catalogue.copies(self.neighbours) > 0, self.scores, np.float32(-np.inf))
         order = np.argsort(-scores, axis=1, kind="stable")
         scores, neighbours = np.take_along_axis(scores, order, 1), np.take_along_axis(self.neighbours, order, 1)
-        rows = np.where(np.isfinite(scores), catalogue.copies(neighbours), 0).cumsum(1)
-        needed = np.where(rows >= min(GATED_K, len(catalogue.keys)), scores, np.float32(-np.inf)).max(1)
-        return replace(self, neighbours=neighbours, scores=scores, needed=needed)
+        others = np.isfinite(scores) & (neighbours != self.keys[:, None])
+        rows, own_rows = np.where(others, catalogue.copies(neighbours), 0).cumsum(1), catalogue.copies(self.keys)
+        wanted = np.minimum(_K, len(catalogue.keys) - own_rows)
+        needed = np.where(rows >= wanted[:, None], scores, np.float32(-np.inf)).max(1)
+        return replace(self, neighbours=neighbours, scores=scores, needed=needed, own_rows=own_rows)
 
     def side(self, *, held_out: bool) -> Self:
         """The gate's queries or tuning's. With only a handful of distinct vectors, one side may have to serve both."""
@@ -84,18 +91,25 @@ class Truth:
         return self[which] if which.any() else self
 
     def recall(self, reader: IndexReader, keys: NDArray[np.uint64]) -> float:
-        """Recall@10. A query doesn't count itself, and a row that ties with the tenth is a hit."""
-        if (wanted := min(GATED_K, len(keys)) - 1) == 0:
+        """Recall@10. A query counts neither itself nor its copies, and a row that ties with the tenth is a hit."""
+        # A search must return a query's copies before anything else, which is too much to ask for a placeholder.
+        truth = self[self.own_rows <= max(MOST_COPIES, self.own_rows.min())]
+        if not (wanted := np.minimum(_K, len(keys) - truth.own_rows).sum()):
             return 1.0
-        scores, rows = reader.search(self.vectors.astype(np.float32), wanted + 1)
-        found, real = keys.take(rows, mode="clip"), (rows >= 0) & (rows < len(keys))
+        spare = 2 ** np.ceil(np.log2(truth.own_rows)).astype(int)
+        return float(sum(truth[spare == n]._hits(reader, keys, _K + n) for n in np.unique(spare).tolist()) / wanted)
+
+    def _hits(self, reader: IndexReader, keys: NDArray[np.uint64], k: int) -> int:
+        scores, rows = reader.search(self.vectors.astype(np.float32), k, copies=k - GATED_K)
+        usable = (rows >= 0) & (rows < len(keys)) & (keys.take(rows, mode="clip") != self.keys[:, None])
+        first = np.argsort(~usable, axis=1, kind="stable")[:, :_K]
+        scores, rows, usable = (np.take_along_axis(values, first, 1) for values in (scores, rows, usable))
+        usable &= ~np.tril(rows[:, :, None] == rows[:, None, :], -1).any(2)
+
         right = self.scores >= self.needed[:, None] - _TIE
-        hits = ((found[:, :, None] == self.neighbours[:, None, :]) & right[:, None, :]).any(2)
+        hits = ((keys.take(rows, mode="clip")[:, :, None] == self.neighbours[:, None, :]) & right[:, None, :]).any(2)
         # Where more keys tie for tenth than are kept, only its score can tell that a row is one of them.
         tied = right & (self.scores <= self.needed[:, None] + _TIE)
         crowded = (self.floor >= self.needed - _TIE) & (tied.sum(1) > 1)
         hits |= crowded[:, None] & (np.abs(scores - self.needed[:, None]) <= _CODE_ERROR)
-        hits &= real & ~np.tril(rows[:, :, None] == rows[:, None, :], -1).any(2)
-        own = real & (found == self.keys[:, None])
-        hits[np.arange(len(self)), np.where(own.any(1), own.argmax(1), wanted)] = False
-        return float(hits.sum() / (len(self) * wanted))
+        return int((hits & usable).sum())

@@ -1,7 +1,9 @@
 """The cheapest search settings that reach the recall target, saved inside the files."""
 
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +13,12 @@ from numpy.typing import NDArray
 
 from lookalike.index.arrays import load_arrays
 from lookalike.index.choice import Choice, recall_target
+from lookalike.index.graph import copy_with_dead_ends
 from lookalike.index.layout import map_index, save_search_settings
 from lookalike.index.plan import Build
 from lookalike.index.reader import GATED_K, IndexReader
 from lookalike.index.state import KEYS_FILE, SIZES_FILE, TRUTH_FILE, Condition, History, seal
-from lookalike.index.truth import Truth
+from lookalike.index.truth import MOST_COPIES, Truth
 from lookalike.records.index import IndexInfo, Trial
 
 Search = dict[str, int]
@@ -23,6 +26,8 @@ Search = dict[str, int]
 _K_FACTORS = 4, 1024
 _EF_SEARCH = 12, 4096
 _FIRST_GUESS = {"nprobe": 8, "k_factor": 16, "efSearch": 24}
+_FEWEST_STRANGERS = 50
+_VECTORS_PER_STRANGER = 10
 _TIMED_QUERIES = 20
 _TIMING_S = 0.2
 
@@ -46,15 +51,17 @@ def tune(build: Build, dest: Path, state: Path) -> IndexInfo:
         encoded=sum(shard.new for shard in build.shards),
         target=recall_target(settings),
         seed=settings.seed,
+        copies=build.copies,
     )
     truth, keys = _load(state, held_out=False)
     if choice.kind != "flat":
-        tuner = _Tuner(dest, info, choice, truth, keys)
-        best = tuner.best(build.carried.previous.info.search if build.carried else None)
-        tuner.save(best.search)
+        with _proving_ground(dest, info, truth, keys) as (folder, queries):
+            tuner = _Tuner(folder, info, choice, queries, keys)
+            best = tuner.best(build.carried.previous.info.search if build.carried else None)
+        _save(dest, info, best.search)
         info = replace(info, search=best.search, recall=best.recall, trials=tuner.trials)
-    queries = truth.vectors[:_TIMED_QUERIES].astype(np.float32)
-    info = replace(info, query_ms=round(sum(_query_ms(dest / file.name, queries) for file in info.files), 4))
+    timed = truth.vectors[:_TIMED_QUERIES].astype(np.float32)
+    info = replace(info, query_ms=round(sum(_query_ms(dest / file.name, timed) for file in info.files), 4))
     seal(dest, state, info, _history(build, state, info))
     return info
 
@@ -67,6 +74,33 @@ def held_out_recall(reader: IndexReader, state: Path) -> float:
 
 def _load(state: Path, *, held_out: bool) -> tuple[Truth, NDArray[np.uint64]]:
     return Truth.load(str(state / TRUTH_FILE)).side(held_out=held_out), load_arrays(str(state / KEYS_FILE))["keys"]
+
+
+def _save(folder: Path, info: IndexInfo, search: Search) -> None:
+    for file in info.files:
+        save_search_settings(folder / file.name, search)
+
+
+@contextmanager
+def _proving_ground(
+    dest: Path, info: IndexInfo, truth: Truth, keys: NDArray[np.uint64]
+) -> Iterator[tuple[Path, Truth]]:
+    """The files and the queries to tune with.
+
+    A query that is in a graph has links straight to its neighbours, which a shopper's photo lacks. So a graph is
+    tuned on a copy in which the queries are dead ends, few enough to leave it navigable.
+    """
+    strangers = (info.count - info.copies) // _VECTORS_PER_STRANGER
+    if info.kind != "hnsw" or strangers < _FEWEST_STRANGERS:
+        yield dest, truth
+        return
+    truth = truth[np.arange(len(truth)) < strangers]
+    chosen = truth[truth.own_rows <= MOST_COPIES].keys
+    with tempfile.TemporaryDirectory(dir=dest.parent) as scratch:
+        for file in info.files:
+            own = keys[file.first_row : file.first_row + file.rows]
+            copy_with_dead_ends(dest / file.name, Path(scratch) / file.name, np.flatnonzero(np.isin(own, chosen)), own)
+        yield Path(scratch), truth
 
 
 class _Tuner:
@@ -87,10 +121,6 @@ class _Tuner:
         # Where nothing reaches the target, settings that cost far more for the last few hits aren't worth it.
         enough = self._info.target if self._highest().recall >= self._info.target else self._highest().recall - 0.001
         return min((trial for trial in self.trials if trial.recall >= enough), key=lambda t: self._cost(t.search))
-
-    def save(self, search: Search) -> None:
-        for file in self._info.files:
-            save_search_settings(self._dest / file.name, search)
 
     def _balance(self, search: Search) -> None:
         """Trade lists against candidates to re-rank, for as long as that makes the search cheaper."""
@@ -120,7 +150,7 @@ class _Tuner:
     def _recall(self, search: Search) -> float:
         if known := [trial for trial in self.trials if trial.search == search]:
             return known[0].recall
-        self.save(search)
+        _save(self._dest, self._info, search)
         started = time.perf_counter()
         recall = self._truth.recall(self._reader, self._keys)
         self.trials.append(Trial(search, recall, round(1000 * (time.perf_counter() - started) / len(self._truth), 4)))

@@ -45,3 +45,5 @@ class IndexInfo:
     recall: float = 1.0
     """The recall@10 that it reached, on its own queries. The gate measures with others."""
     seed: int = 0
+    copies: int = 0
+    """Rows that repeat another row's content."""

@@ -1,0 +1,56 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from lookalike.index import exact, vectors
+from lookalike.index.clustering import cluster
+from lookalike.index.keys import SortedKeys
+from tests.support.indexes import clustered
+
+
+@pytest.mark.parametrize(("count", "k"), [(1000, 1), (1000, 7), (3, 5)])
+@pytest.mark.parametrize("way", ["faiss", "torch", "streaming"])
+def test_neighbours_match_numpy(way, count, k, monkeypatch):
+    monkeypatch.setattr(exact, "_GPU_SCORES", 9000)
+    monkeypatch.setattr(vectors, "_CHUNK_ROWS", 128)
+    base, queries = clustered(count), clustered(50, seed=1).astype(np.float32)
+    scores, rows = {
+        "faiss": lambda: exact.nearest(queries, base, k),
+        "torch": lambda: exact.nearest_by_torch(queries, base, k, "cpu"),
+        "streaming": lambda: exact.exact_search(queries, vectors.ArrayVectors(base), k),
+    }[way]()
+    products = queries @ base.astype(np.float32).T
+    assert np.array_equal(rows[:, :count], np.argsort(-products)[:, :k])
+    assert np.allclose(scores[:, :count], -np.sort(-products)[:, :k], atol=1e-5)
+    assert (rows[:, count:] == -1).all() and np.isneginf(scores[:, count:]).all()
+
+
+def test_rough_torch_neighbours_are_within_float16_rounding():
+    base, queries = clustered(500), clustered(50, seed=1)
+    rows = exact.nearest_by_torch(queries, base, 1, "cpu", rough=True)[1]
+    products = queries.astype(np.float32) @ base.astype(np.float32).T
+    assert np.allclose(np.take_along_axis(products, rows, 1)[:, 0], products.max(1), atol=1e-3)
+
+
+def test_two_level_assignment_is_nearly_exact_and_even():
+    points = np.random.default_rng(0).permutation(clustered(24_000))
+    clustering = cluster(points[:20_000], 512, "cpu", 4096)
+    fresh = points[20_000:].astype(np.float32)
+    lists, products = clustering.assign(fresh, "cpu"), fresh @ clustering.centroids.T
+    assert len(clustering.centroids) == 512 and clustering.probes < len(clustering.centres) / 8
+    assert (lists == products.argmax(1)).mean() > 0.85
+    assert 512 * np.square(np.bincount(lists) / len(lists)).sum() < 1.5
+
+
+def test_each_old_row_is_given_out_once():
+    old, new = np.array([7, 5, 7, 9, 2], np.uint64), np.array([7, 7, 7, 2, 10, 5, 0], np.uint64)
+    sources = SortedKeys(new).rows_in(SortedKeys(old))
+    assert sorted(sources[:3]) == [-1, 0, 2]
+    assert sources[3:].tolist() == [4, -1, 1, -1]
+
+
+def test_building_on_a_cpu_loads_no_torch():
+    code = "import sys, lookalike.index.build; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
