@@ -25,6 +25,10 @@ class Job:
     """Lives in the flow's process. Workers are given shards, never this."""
 
     def __init__(self, settings: Settings, *, read_only: bool = False) -> None:
+        self._worker_device = settings.device
+        if settings.device == "cuda" and settings.ray and settings.ray != "local":
+            # The GPUs are the cluster's. This process may be on a head node that has none.
+            settings = settings.model_copy(update={"device": "auto"})
         self.settings, self.read_only = settings, read_only
         self.store = Store(settings.location("store"))
         self.run_id = uuid4().hex
@@ -62,7 +66,7 @@ class Job:
 
     def embed_options(self, *listings: Listing | None) -> EmbedOptions:
         return EmbedOptions(
-            device=self.settings.device,
+            device=self._worker_device,
             loaders=self.settings.loaders,
             precision=self.settings.precision,
             max_pixels=self.settings.max_image_pixels or EmbedOptions.max_pixels,

@@ -1,10 +1,11 @@
 """Cutting pending images into shards, and embedding one shard into a vector part."""
 
 import io
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from uuid import uuid4
 
 import numpy as np
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 
 from lookalike.embedding.options import Embedded, EmbedOptions, Outcome
 from lookalike.files import storage
-from lookalike.files.locations import join
+from lookalike.files.locations import is_local, join
 from lookalike.progress import Advance
 from lookalike.records.model import ModelInfo
 from lookalike.steps.job import Job
@@ -25,6 +26,8 @@ from lookalike.steps.worker_files import worker_copy
 from lookalike.store import models, parts
 from lookalike.store.layout import Store
 
+LOADERS_VARIABLE = "WORKER_LOADERS"
+"""Set for a worker that shares its machine's cores with the workers of other GPUs."""
 FAILURE_SCHEMA = pa.schema({"uri": pa.string(), "reason": pa.string(), "gone": pa.bool_()})
 
 
@@ -78,7 +81,9 @@ def cut_shards(job: Job, pending: Pending, minutes: float | None = None) -> Iter
     storage.write_bytes(known, buffer.getvalue())
     del buffer
     # Small enough that a killed run loses little and workers share evenly; large enough that a GPU stays fed.
-    size = job.settings.shard_images or min(max(pending.count // 32, 256), 8192)
+    # A Ray worker pauses between shards, so there they grow further once there are plenty to share.
+    largest = min(max(pending.count // 256, 8192), 32768) if job.settings.ray else 8192
+    size = job.settings.shard_images or min(max(pending.count // 32, 256), largest)
     deadline = time.time() + 60 * minutes if minutes else None
     options, decoder = job.embed_options(pending.listing), decoder_of(job, pending.model)
     for number, batch in enumerate(pq.ParquetFile(pending.path).iter_batches(size)):
@@ -87,6 +92,12 @@ def cut_shards(job: Job, pending: Pending, minutes: float | None = None) -> Iter
         rows = _write_table(job.work, pa.table(batch).select(["uri", "token"]))
         signed = batch["address"] if batch["address"].null_count < len(batch) else None
         yield Shard(job.store, pending.model, options, decoder, rows, len(batch), known, deadline, signed)
+
+
+def sample_files(pending: Pending) -> list[str]:
+    """A few of the pending images that are on this machine's disks, spread over the catalogue."""
+    batches = pq.ParquetFile(pending.path).iter_batches(min(pending.count // 64 + 1, 2**20), columns=["uri"])
+    return [uri for batch in batches if is_local(uri := batch[0][0].as_py()) and storage.exists(uri)]
 
 
 def warm_up(job: Job, pending: Pending) -> None:
@@ -100,7 +111,8 @@ def embed_shard(shard: Shard, advance: Advance | None = None) -> Tally:
     """Embed and store a shard's images. Running it twice stores duplicate rows, which readers tolerate."""
     from lookalike.embedding.pipeline import shared_embedder
 
-    embedder = shared_embedder(models.local_folder(shard.store, shard.model.fingerprint), shard.options)
+    options = replace(shard.options, loaders=shard.options.loaders or int(os.environ.get(LOADERS_VARIABLE, 0)) or None)
+    embedder = shared_embedder(models.local_folder(shard.store, shard.model.fingerprint), options)
     rows = pq.read_table(pa.BufferReader(storage.read_bytes(shard.rows)))
     addresses = (rows["uri"] if shard.signed is None else pc.coalesce(shard.signed, rows["uri"])).to_pylist()
     stored, failures, tally = [], [], Tally()
