@@ -13,7 +13,7 @@ from lookalike.steps.items import Items
 from lookalike.steps.job import Job
 from lookalike.steps.pending import Pending
 from lookalike.steps.planning import Plan, Request
-from lookalike.steps.shards import Tally, cut_shards
+from lookalike.steps.shards import Tally, cut_shards, sample_files
 from lookalike.tasks import embedding as tasks
 
 HEAD_START: ContextVar[list[Plan] | None] = ContextVar("head_start", default=None)
@@ -41,8 +41,9 @@ def embed_pending(job: Job, workers: Workers, pending: Pending | None, minutes: 
         show = progress_artifact(f"Embedding {pending.count:,} images")
         each_batch = advance if workers.in_process else None
         calls = ({"shard": shard, "advance": each_batch} for shard in cut_shards(job, pending, minutes))
+        files = [] if workers.in_process else sample_files(pending)
         try:
-            for result in workers.map(tasks.embed_shard, calls, gpu=True):
+            for result in workers.map(tasks.embed_shard, calls, gpu=True, files=files):
                 tally += result
                 advance(0 if each_batch else result.attempted)
                 show(tally.attempted / pending.count)
