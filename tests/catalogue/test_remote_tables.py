@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lookalike.catalogue import sql, table as tables
+from lookalike.catalogue import sql
+from lookalike.catalogue import table as tables
 from lookalike.errors import LookalikeError
 from lookalike.files import s3 as s3_module
 from lookalike.files import storage

@@ -47,7 +47,9 @@ def list_catalogue(
     try:
         # Arrow batches and Python's objects take the other half.
         with sql.connect(scratch, memory_bytes // 2) as db:
-            listing = _list(db, location, settings, scratch, [absolute(prefix) for prefix in exclude], on_vectors)
+            listing = _list(
+                db, location, settings, scratch, [absolute(prefix) for prefix in exclude], memory_bytes, on_vectors
+            )
     except (OSError, duckdb.Error, pa.ArrowInvalid) as error:
         if isinstance(error, duckdb.InterruptException):
             raise KeyboardInterrupt from None
@@ -65,6 +67,7 @@ def _list(
     settings: CatalogueSettings,
     scratch: Path,
     exclude: list[str],
+    memory_bytes: int,
     on_vectors: vectors.OnVectors | None,
 ) -> Listing:
     allow = (*settings.allow, *implied_allow(location))
@@ -84,7 +87,7 @@ def _list(
     with readers.opened(parts, scratch, allow) as paths:
         kind, dim = readers.kind_of(parts[0]), None
         if kind == "parquet" and vectors.are_supplied(paths[0], settings):
-            columns, query, dim = vectors.read(db, paths, settings, on_vectors)
+            columns, query, dim = vectors.read(db, paths, settings, on_vectors, memory_bytes // 4)
         else:
             columns = readers.read(db, kind, paths, settings)
             query = table.items(db, columns, location, allow)

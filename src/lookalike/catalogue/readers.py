@@ -1,7 +1,7 @@
 """Table files as the relation `raw`, whose `row` is the number that a spreadsheet or an editor shows."""
 
 import csv
-import io
+import gzip
 import re
 import tempfile
 import zlib
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TextIO
 from urllib.parse import urlsplit
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 
@@ -71,8 +70,7 @@ def read(db: sql.Connection, kind: str, paths: Sequence[Path], settings: Catalog
         return choose(read_parquet(db, paths), settings)
     encoding = "utf-8-sig" if settings.encoding == "utf-8" else settings.encoding
     try:
-        with fsspec.open(str(paths[0]), "rb", compression="infer", expand=False) as binary:
-            file = io.TextIOWrapper(binary, encoding, newline="")
+        with (gzip.open if paths[0].suffix == ".gz" else open)(paths[0], "rt", encoding=encoding, newline="") as file:
             return choose(_read_csv(db, file, settings) if kind == "csv" else _read_json(db, file), settings)
     except UnicodeError:
         raise UsageError(

@@ -67,6 +67,8 @@ def published(columns: Columns) -> str:
 
 def refuse_shared_ids(db: sql.Connection, relation: str, what: str, noun: str) -> None:
     """`what` is SQL for the thing that an id names."""
+    if db.sql(f"SELECT count(DISTINCT hash(id)) = count(*) FROM {relation}").fetchall()[0][0]:
+        return
     for name, first, second, same in db.sql(f"""
         SELECT id, min(row), max(row), count(DISTINCT {what}) = 1 FROM {relation}
         WHERE hash(id) IN (SELECT hash(id) FROM {relation} GROUP BY 1 HAVING count(*) > 1)

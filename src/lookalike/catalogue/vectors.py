@@ -1,6 +1,8 @@
 """Catalogues that bring their own vectors: Parquet with `id` and `vector`, read in one pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +30,11 @@ def are_supplied(path: Path, settings: CatalogueSettings) -> bool:
 
 
 def read(
-    db: sql.Connection, paths: Sequence[Path], settings: CatalogueSettings, on_vectors: OnVectors | None
+    db: sql.Connection,
+    paths: Sequence[Path],
+    settings: CatalogueSettings,
+    on_vectors: OnVectors | None,
+    ahead_bytes: int,
 ) -> tuple[Columns, str, int]:
     """Hand every sound vector to `on_vectors`. Returns the columns, the listing's query and the dimension."""
     available = readers.read_parquet(db, paths)
@@ -44,7 +50,7 @@ def read(
     with pq.ParquetWriter(
         hashes, _HASHED, compression="none", use_dictionary=["problem"], write_statistics=False
     ) as out:
-        for vectors in _vectors(paths):
+        for vectors in _vectors(paths, ahead_bytes):
             out.write_table(_hash(vectors, dim, on_vectors))
     db.execute(f"CREATE VIEW joined AS SELECT *, given_id AS id FROM ({rows}) POSITIONAL JOIN {sql.parquet([hashes])}")
     query = f"""
@@ -60,15 +66,41 @@ def _vector_column(schema: pa.Schema) -> str | None:
     return next((name for name in schema.names if key(name) == "vector"), None)
 
 
-def _vectors(paths: Sequence[Path]) -> Iterator[pa.Array]:
-    for path in paths:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            name = _vector_column(file.schema_arrow)
-            kind = file.schema_arrow.field(name).type if name else None
-            if not pa.types.is_floating(getattr(kind, "value_type", pa.null())):
-                raise LookalikeError(f"Expected `vector` to hold lists of floats in every file, but found {kind}.")
-            for batch in file.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False):
+def _vectors(paths: Sequence[Path], ahead_bytes: int = 0) -> Iterator[pa.Array]:
+    """Batches in order. Decoding is most of the work, so row groups that fit in `ahead_bytes` are decoded at once."""
+    pending: deque[tuple[int, Iterator[pa.Array] | Future[list[pa.Array]]]] = deque()
+
+    def oldest() -> Iterable[pa.Array]:
+        _, batches = pending.popleft()
+        return batches.result() if isinstance(batches, Future) else batches
+
+    with ThreadPoolExecutor(threads := pa.cpu_count()) as pool:
+        for size, batches in _row_groups(paths):
+            while pending and (len(pending) > threads or size + sum(held for held, _ in pending) > ahead_bytes):
+                yield from oldest()
+            pending.append((size, pool.submit(list, batches) if size <= ahead_bytes else batches))
+        while pending:
+            yield from oldest()
+
+
+def _row_groups(paths: Sequence[Path]) -> Iterator[tuple[int, Iterator[pa.Array]]]:
+    """Each row group's decoded size in bytes, and its vectors, not yet read."""
+
+    def batches(path: Path, metadata: pq.FileMetaData, group: int, name: str) -> Iterator[pa.Array]:
+        with pq.ParquetFile(path, metadata=metadata, buffer_size=2**20, pre_buffer=False) as file:
+            for batch in file.iter_batches(_BATCH_ROWS, [group], [name], use_threads=False):
                 yield batch.column(0)
+
+    for path in paths:
+        metadata, schema = pq.read_metadata(path), pq.read_schema(path)
+        name = _vector_column(schema)
+        kind = schema.field(name).type if name else pa.null()
+        if not name or not pa.types.is_floating(getattr(kind, "value_type", pa.null())):
+            raise LookalikeError(f"Expected `vector` to hold lists of floats in every file, but found {kind}.")
+        for group in range(metadata.num_row_groups):
+            chunks = map(metadata.row_group(group).column, range(metadata.num_columns))
+            values = sum(chunk.num_values for chunk in chunks if chunk.path_in_schema.startswith(f"{name}."))
+            yield values * kind.value_type.byte_width, batches(path, metadata, group, name)
 
 
 def _dimension(paths: Sequence[Path]) -> int:
