@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -14,15 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
+import lookalike
 from lookalike.demo import draw_catalogue
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from tests.support.servers import free_port
 
 
 @contextmanager
@@ -59,7 +58,7 @@ def prefect_server(home):
 @pytest.fixture(scope="session")
 def prefect(tmp_path_factory):
     """Points this process, and those that it starts, at the session's server."""
-    import lookalike.flows  # noqa: F401  # isort: skip
+    from lookalike import flows  # noqa: F401  # isort: skip
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -107,6 +106,28 @@ def spawn(*arguments, **options):
     return subprocess.Popen([sys.executable, "-m", "lookalike", *map(str, arguments)], **pipes | options)
 
 
+def picture(*seed):
+    """A PNG of coloured blocks, different for every seed."""
+    blocks, buffer = np.random.default_rng(seed).integers(256, size=(2, 2, 3), dtype=np.uint8), io.BytesIO()
+    Image.fromarray(blocks).resize((64, 64), Image.Resampling.NEAREST).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def write_vectors(path, vectors, ids):
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    pq.write_table(pa.table({"id": list(ids), "vector": column}), path)
+
+
+def assert_same_items(found, expected):
+    assert found.keys() == expected.keys()
+    assert min(float(found[name] @ expected[name]) for name in expected) > 0.999
+
+
+def refusing(summary):
+    """The rules that a run's JSON says have failed, as `check: rule`."""
+    return [f"{each['check']}: {each['rule']}" for each in summary["findings"] if not each["passed"]]
+
+
 @dataclass
 class Shop:
     """A drawn catalogue, and the place for its store."""
@@ -141,6 +162,24 @@ class Shop:
 
     def reindex(self, *options, status=0):
         return self.run("reindex", *options, status=status)
+
+    def add(self, count, seed=1, label="extra"):
+        """Add new pictures to the catalogue, and return their ids."""
+        ids = [f"images/extra-{seed}-{number}.png" for number in range(count)]
+        for number, name in enumerate(ids):
+            (self.folder / name).write_bytes(picture(seed, number))
+        self.write([*self.rows(), *({"uri": name, "label": label, "category": label} for name in ids)])
+        return ids
+
+    def items(self):
+        """The live version's vectors, by id."""
+        searcher = lookalike.open(self.store)
+        ids = searcher.items["id"].to_pylist()
+        return dict(zip(ids, searcher.index.reconstruct(np.arange(len(ids))), strict=True))
+
+    def rejected(self):
+        table = pq.read_table(lookalike.open(self.store).folder / "rejected.parquet")
+        return dict(zip(table["id"].to_pylist(), table["reason"].to_pylist(), strict=True))
 
     def live(self):
         listed = command("versions", self.store, "--json").json

@@ -61,8 +61,10 @@ class Settings(
 def load_settings(config: str | Path | None = None, **given: Any) -> Settings:
     """Keyword arguments over variables over the settings file, which is `./lookalike.toml` unless named."""
     from_file = _read(Path(config or DEFAULT_FILE)) if config or DEFAULT_FILE.exists() else {}
+    aliases = {name: field.alias for name, field in Settings.model_fields.items() if field.alias}
+    layers = from_file, EnvSettingsSource(Settings)(), given
     try:
-        return Settings(**{**from_file, **EnvSettingsSource(Settings)(), **given})
+        return Settings(**{aliases.get(name, name): value for layer in layers for name, value in layer.items()})
     except ValidationError as error:
         raise UsageError("; ".join(map(_explain, error.errors()))) from None
 

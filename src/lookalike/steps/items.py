@@ -66,8 +66,9 @@ class Items:
 
     def addresses(self, ids: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
         """Where to fetch the items with these ids. Addresses may carry credentials, so only the listing has them."""
-        found = pq.read_table(self.listing.path, columns=["id", "address", "uri"], filters=pc.field("id").isin(ids))
-        return pc.coalesce(found["address"], found["uri"]).take(pc.index_in(ids, found["id"]))
+        wanted = pc.field("id").isin(pa.array(ids.to_pylist(), pa.string()))
+        found = pq.read_table(self.listing.path, columns=["id", "address", "uri"], filters=wanted)
+        return pc.coalesce(found["address"], found["uri"]).take(pc.index_in(ids, found["id"].combine_chunks()))
 
 
 def collect_items(job: Job, listing: Listing, model: ModelInfo | None, tally: Tally | None = None) -> Items:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from lookalike.catalogue.listing import Listing, list_catalogue
 from lookalike.errors import UsageError
@@ -19,11 +18,13 @@ SUPPLIED_DECODER = "supplied"
 _SAMPLE_GROUP = 4
 
 
-def stored_hashes(job: Job, backbone: str) -> HashSet:
+def stored_hashes(job: Job, backbone: str, *, rejected_too: bool = False) -> HashSet:
     """The contents that have a vector under `backbone`."""
     names = [part.name for part in parts.list_parts(job.store, backbone)]
     tables = parts.read_keys(job.store, backbone, names, ["hash", "has_vector"])
-    found = [from_arrow(pc.filter(table["hash"], table["has_vector"])) for table in tables]
+    found = [
+        from_arrow(table["hash"] if rejected_too else table["hash"].filter(table["has_vector"])) for table in tables
+    ]
     return HashSet(np.concatenate([np.empty(0, "S16"), *found]))
 
 
@@ -39,7 +40,7 @@ class _Importer:
     def __call__(self, hashes: Hashes, vectors: np.ndarray) -> None:
         if self._known is None:
             self._space = parts.supplied_space(vectors.shape[1])
-            self._known = stored_hashes(self._job, self._space)
+            self._known = stored_hashes(self._job, self._space, rejected_too=True)
         new = np.flatnonzero(~self._known.contains(hashes))
         self.new += len(new)
         if self._job.read_only:

@@ -1,0 +1,146 @@
+"""Kills, full disks and damaged parts: the live version stays whole, and the rerun indexes the same items."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lookalike.embedding.encoder import Encoder
+from lookalike.files import local
+from tests.support.runs import assert_same_items, command
+
+# Runs the command, and signals its own process group or process just after the named function returns.
+_INTERRUPTED = """
+import importlib, os, signal, sys, time
+where, name, number = sys.argv[1].split(":")
+module = importlib.import_module(f"lookalike.{where}")
+function = getattr(module, name)
+def interrupted(*arguments, **keywords):
+    result = function(*arguments, **keywords)
+    os.killpg(0, signal.SIGINT) if int(number) == signal.SIGINT else os.kill(os.getpid(), int(number))
+    time.sleep(1)
+    return result
+setattr(module, name, interrupted)
+del sys.argv[1]
+from lookalike.cli import main
+main()
+"""
+STAGES = {
+    "plan": "steps.planning:find_pending",
+    "embed": "store.parts:write_part",
+    "train": "index.build:train",
+    "merge": "index.build:merge",
+    "tune": "index.build:tune",
+    "gate": "validation.recall:check_hold",
+    "upload": "files.storage:upload",
+    "manifest": "store.versions:write_manifest",
+    "record": "store.releases:append",
+}
+
+
+def survivors(marker):
+    """Processes that inherited this test's TMPDIR."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TMPDIR") == str(marker) and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def interrupt(shop, tmp_path, stage, number, **variables):
+    scratch = tmp_path / "tmp"
+    scratch.mkdir(exist_ok=True)
+    arguments = [
+        f"{STAGES[stage]}:{number.value}",
+        "reindex",
+        shop.catalogue,
+        "--store",
+        shop.store,
+        "--shard-images=2",
+    ]
+    environment = {name: value for name, value in (os.environ | variables | {"TMPDIR": str(scratch)}).items() if value}
+    done = subprocess.run(
+        [sys.executable, "-c", _INTERRUPTED, *arguments],
+        env=environment,
+        capture_output=True,
+        text=True,
+        start_new_session=True,
+        timeout=300,
+    )
+    assert done.returncode == (130 if number == signal.SIGINT else -number), done.stderr
+    assert "Traceback" not in done.stderr
+    deadline = time.monotonic() + 60
+    while survivors(scratch) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert [process.cmdline() for process in survivors(scratch)] == []
+    assert list(scratch.glob("lookalike-*")) == []
+
+
+def assert_recovers(shop, tmp_path):
+    command("download", shop.store, tmp_path / "copy")
+    run = shop.reindex()
+    names = [row["uri"] for row in shop.rows()]
+    vectors = Encoder(shop.model).images([(shop.folder / name).read_bytes() for name in names])
+    assert_same_items(shop.items(), dict(zip(names, vectors, strict=True)))
+    return run
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_interrupted_run_leaves_nothing_behind_and_resumes(shop, tmp_path, stage, number):
+    live = shop.reindex()["version"]
+    shop.add(8)
+
+    interrupt(shop, tmp_path, stage, number)
+
+    assert (shop.live() == live) == (stage != "record")
+    embedded = assert_recovers(shop, tmp_path)["embedded"]
+    assert embedded in {"plan": [8], "embed": range(7)}.get(stage, [0])
+
+
+def test_the_embedded_prefect_server_dies_with_a_killed_run(shop, tmp_path):
+    shop.reindex()
+    shop.add(2)
+    interrupt(shop, tmp_path, "merge", signal.SIGKILL, PREFECT_API_URL="", PREFECT_HOME=str(tmp_path / "prefect"))
+    assert (tmp_path / "prefect" / "prefect.db").exists()
+
+
+@pytest.mark.parametrize("folder", ["runs", "vectors", "versions", "releases"])
+def test_a_full_disk_is_one_line_and_the_live_version_stays(shop, tmp_path, monkeypatch, folder):
+    live = shop.reindex()["version"]
+    shop.add(4)
+    sync = local._sync
+
+    def full(path):
+        if path.is_relative_to(Path(shop.store, folder)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        sync(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(local, "_sync", full)
+        assert "No space left" in shop.reindex(status=1).splitlines()[-1]
+    assert shop.live() == live
+    assert_recovers(shop, tmp_path)
+
+
+@pytest.mark.parametrize("damage", ["flip a vector's bit", "cut short", "empty", "remove"])
+def test_a_damaged_vector_part_is_noticed_and_computed_again(shop, tmp_path, damage):
+    shop.reindex("--shard-images", 20)
+    part = min(Path(shop.store, "vectors").rglob("*.parquet"))
+    data = bytearray(part.read_bytes())
+    vector = next(at for each in shop.items().values() if (at := data.find(each.astype("<f2")[:2].tobytes())) > 0)
+    data[vector] ^= 1
+    part.write_bytes({"cut short": data[:-100], "empty": b""}.get(damage, data))
+    if damage == "remove":
+        part.unlink()
+    shop.add(1)
+
+    assert assert_recovers(shop, tmp_path)["embedded"] == 21

@@ -1,0 +1,187 @@
+"""Each check refuses a candidate that really is bad, and the live version stays."""
+
+import json
+import random
+from pathlib import Path
+
+import faiss
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from lookalike.index import build
+from lookalike.tasks import indexing
+from tests.support.indexes import clustered
+from tests.support.models import make_tiny_model
+from tests.support.runs import command, picture, refusing, write_vectors
+
+
+def refused(shop, rule, *options):
+    live = shop.live() if Path(shop.store).exists() else None
+    run = shop.reindex(*options, status=3)
+    assert run["status"] == "refused"
+    assert any(found.startswith(rule) for found in refusing(run)), refusing(run)
+    assert shop.live() == live
+    assert Path(run["report"]).is_file()
+    return run
+
+
+def overwrite(shop, rows, content):
+    for row in rows:
+        (shop.folder / row["uri"]).write_bytes(content)
+
+
+def test_mostly_unreadable_images_are_refused(shop):
+    shop.write(shop.rows()[:15])
+    overwrite(shop, shop.rows()[:8], b"not an image")
+    refused(shop, "coverage: Images rejected")
+
+
+def test_a_first_run_may_reject_more_than_a_later_one(shop):
+    overwrite(shop, shop.rows()[0:55:5], b"not an image")
+    assert shop.reindex()["rejected"] == 11
+    broken = shop.add(11)
+    overwrite(shop, [{"uri": name} for name in broken], b"nor is this")
+    refused(shop, "coverage: Images newly rejected")
+
+
+def test_a_listing_that_shrinks_is_refused_until_it_is_accepted(shop):
+    shop.reindex()
+    shop.write(shop.rows()[:10])
+    run = refused(shop, "coverage: Live items that vanished")
+    assert "--accept coverage" in command("promote", shop.store, run["version"], status=3).err
+
+    command("promote", shop.store, run["version"], "--accept", "coverage")
+
+    assert shop.live() == run["version"]
+    assert json.loads(Path(run["report"]).with_name("manifest.json").read_text())["gate"]["accepted"] == ["coverage"]
+
+
+def test_a_category_that_vanishes_is_refused_even_where_the_total_is_fine(shop):
+    extra = shop.add(20)
+    shop.reindex()
+    shop.write([row for row in shop.rows() if row["uri"] not in extra[:11]])
+    run = refused(shop, "coverage: Items gone from one category", "--max-vanished", 0.5)
+    assert len(refusing(run)) == 1
+    assert shop.reindex("--max-vanished", 0.5, "--accept", "coverage")["accepted"] == ["coverage"]
+
+
+@pytest.mark.parametrize("how", ["bytes", "link"])
+def test_images_that_turn_into_one_placeholder_are_refused(shop, how):
+    rows = [{"id": str(number), **row} for number, row in enumerate(shop.rows())]
+    shop.write(rows)
+    shop.reindex()
+    if how == "bytes":
+        overwrite(shop, rows[::5], picture(7))
+    else:
+        (shop.folder / "none.png").write_bytes(picture(7))
+        shop.write([row | {"uri": "none.png"} if number % 5 == 0 else row for number, row in enumerate(rows)])
+    refused(shop, "coverage: Images that became one placeholder")
+
+
+def test_a_model_with_near_constant_output_is_refused_and_cannot_be_accepted(shop, tmp_path):
+    shop.model = make_tiny_model(tmp_path / "collapsed")
+    weights = load_file(shop.model / "model.safetensors")
+    weights["layernorm.bias"] += 100
+    save_file(weights, shop.model / "model.safetensors")
+
+    run = refused(shop, "integrity: Mean cosine")
+
+    assert "can't be accepted" in shop.reindex("--accept", "integrity", status=2)
+    command("promote", shop.store, run["version"], "--accept", "coverage", status=3)
+
+
+def lose_a_row(folder):
+    pq.write_table(pq.read_table(folder / "items.parquet")[1:], folder / "items.parquet")
+
+
+def rewrite_vectors(change):
+    def damage(folder):
+        index = faiss.read_index(str(folder / "index.faiss"))
+        vectors = change(index.reconstruct_n(0, index.ntotal))
+        index.reset()
+        index.add(vectors)
+        faiss.write_index(index, str(folder / "index.faiss"))
+
+    return damage
+
+
+def shuffle_items(folder):
+    items = pq.read_table(folder / "items.parquet")
+    pq.write_table(items.take(np.roll(np.arange(len(items)), 25)), folder / "items.parquet")
+
+
+def swap_the_model(folder):
+    (folder / "model" / "model.safetensors").unlink()
+    (make_tiny_model(folder.parent / "other", seed=5) / "model.safetensors").rename(folder / "model/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "rule"),
+    [
+        (lose_a_row, "Counts and ids"),
+        (rewrite_vectors(lambda vectors: vectors[::-1].copy()), "Sampled vectors"),
+        (rewrite_vectors(lambda vectors: np.where(np.arange(60)[:, None] == 7, np.float32("nan"), vectors)), "Sampled"),
+        (shuffle_items, "Images embedded afresh"),
+        (swap_the_model, "Images embedded afresh"),
+    ],
+)
+def test_finished_files_that_are_wrong_are_refused(shop, monkeypatch, damage, rule):
+    finish = indexing.finish_candidate
+
+    def finish_then_damage(*arguments):
+        candidate = finish(*arguments)
+        damage(candidate.folder)
+        return candidate
+
+    monkeypatch.setattr(indexing, "finish_candidate", finish_then_damage)
+    refused(shop, f"integrity: {rule}")
+
+
+def test_an_index_saved_with_poor_search_settings_is_refused(prefect, tmp_path, monkeypatch):
+    tune = build.tune
+
+    def tune_then_spoil(built, dest, state):
+        info, index = tune(built, dest, state), faiss.read_index(str(dest / "index.faiss"))
+        faiss.extract_index_ivf(index).nprobe = 1
+        faiss.write_index(index, str(dest / "index.faiss"))
+        return info
+
+    monkeypatch.setattr(build, "tune", tune_then_spoil)
+    write_vectors(tmp_path / "v.parquet", clustered(20_000), map(str, range(20_000)))
+    run = command("reindex", tmp_path / "v.parquet", "--store", tmp_path / "s", "--index", "ivf", "--json", status=3)
+    assert refusing(run.json) == ["index-recall: Recall@10 against exact search"]
+
+
+def shuffle_labels(shop):
+    rows = shop.rows()
+    labels = random.Random(0).sample([row["label"] for row in rows], len(rows))
+    shop.write([row | {"label": label} for row, label in zip(rows, labels, strict=True)])
+
+
+def test_label_recall_under_the_floor_is_refused(shop):
+    shuffle_labels(shop)
+    refused(shop, "label-recall: Label recall@1", "--min-label-recall", 0.5, "--label-recall-k", 1)
+
+
+def test_labels_that_slip_against_their_images_are_refused(shop):
+    shop.reindex()
+    shuffle_labels(shop)
+    refused(shop, "label-recall: Label recall@1 against the live version")
+
+
+def test_label_recall_that_can_no_longer_run_is_refused(shop):
+    shop.reindex()
+    shop.write([{"uri": row["uri"]} for row in shop.rows()])
+    refused(shop, "label-recall: Label recall")
+
+
+def test_the_store_remembers_its_queries_and_misses_them(shop):
+    shop.reindex("--queries", shop.queries)
+    shop.add(1)
+    assert shop.reindex()["queries"]["kind"] == "held-out"
+    shop.queries.unlink()
+    shop.add(1, seed=2)
+    refused(shop, "label-recall: Label recall")
+    assert shop.reindex("--queries", "none")["queries"]["kind"] == "catalogue-sample"

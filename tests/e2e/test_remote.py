@@ -1,0 +1,126 @@
+"""Catalogues in buckets and behind URLs."""
+
+import http.client
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+import lookalike
+from tests.support.runs import command, picture
+from tests.support.servers import QuietHandler
+
+
+@pytest.fixture
+def requests(s3, serve, monkeypatch):
+    """Every request that the product makes of the S3 server."""
+    upstream, seen = urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc, []
+
+    class Relay(QuietHandler):
+        protocol_version = "HTTP/1.1"
+
+        def relay(self):
+            seen.append(f"{self.command} {self.path}")
+            connection = http.client.HTTPConnection(upstream)
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            connection.request(self.command, self.path, body, dict(self.headers))
+            response = connection.getresponse()
+            content = response.read()
+            self.send_response_only(response.status)
+            headers = {name.lower(): value for name, value in response.getheaders()}
+            headers.pop("transfer-encoding", None)
+            for name, value in ({"content-length": len(content)} | headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content)
+            connection.close()
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", serve(handler=Relay))
+    return seen
+
+
+@pytest.mark.parametrize("catalogue", ["images", "catalogue.csv"])
+def test_a_bucket_costs_no_request_per_image_until_one_changes(shop, s3, s3_client, requests, catalogue):
+    bucket, names = s3.removeprefix("s3://"), [row["uri"] for row in shop.rows()]
+    for name in ["catalogue.csv", *names[:-1]]:
+        s3_client.upload_file(str(shop.folder / name), bucket, name)
+    arguments = ("reindex", f"{s3}/{catalogue}", "--store", f"{s3}/store", "--model", shop.model, "--json")
+    assert command(*arguments).json["indexed"] == 59
+    assert sum(".jpg" in request for request in requests) >= 59
+
+    requests.clear()
+    assert command(*arguments).json["status"] == "unchanged"
+    assert not [request for request in requests if ".jpg" in request.partition("?")[0]]
+    assert len(requests) < 30
+
+    s3_client.put_object(Bucket=bucket, Key=names[0], Body=picture(1))
+    s3_client.upload_file(str(shop.folder / names[-1]), bucket, names[-1])
+    run = command(*arguments).json
+    assert (run["embedded"], run["indexed"], run["rejected"]) == (2, 60, 0)
+    assert lookalike.open(f"{s3}/store").search(picture(1))[0].uri == f"{s3}/{names[0]}"
+
+
+@pytest.fixture
+def site(shop, serve):
+    """The shop's first twelve images behind signed URLs. `site.answers` overrides a path's status."""
+
+    class Site(QuietHandler):
+        answers, log = {}, []
+
+        def do_GET(self):
+            path, _, query = self.path.partition("?")
+            status = self.answers.get(path[1:], 200 if "Signature=s3cret" in query else 403)
+            super().do_GET() if status == 200 else self.send_error(status)
+
+        def log_request(self, code="-", size="-"):
+            self.log.append(int(code))
+
+    base, rows = serve(shop.folder, Site), shop.rows()[:12]
+    Site.names, Site.allow = [row["uri"] for row in rows], ("--allow", urlsplit(base).netloc)
+    Site.sign = lambda key: shop.write(
+        [row | {"id": row["uri"], "uri": f"{base}/{row['uri']}?X-Amz-Signature=s3cret{key}"} for row in rows]
+    )
+    Site.sign(1)
+    return Site
+
+
+def test_urls_are_asked_whether_they_changed_and_signatures_are_never_kept(shop, site):
+    assert "--allow" in shop.reindex(status=1).splitlines()[-1]
+    site.answers[site.names[5]] = 404
+    first = command("reindex", shop.catalogue, "--store", shop.store, "--model", shop.model, *site.allow)
+    site.sign(2)
+    site.log.clear()
+    assert shop.reindex(*site.allow)["status"] == "unchanged"
+    assert sorted(site.log) == [304] * 11 + [404]
+
+    changed = shop.folder / site.names[0]
+    changed.write_bytes(picture(3))
+    os.utime(changed, (0, changed.stat().st_mtime + 60))
+    assert shop.reindex(*site.allow)["embedded"] == 1
+
+    assert "s3cret" not in first.out + first.err + str(shop.rejected()) + str(
+        lookalike.open(shop.store).items.to_pylist()
+    )
+    assert not [path for path in Path(shop.store).rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
+
+
+def test_a_failed_fetch_keeps_the_earlier_vector_unless_the_image_is_gone(shop, site):
+    site.answers[site.names[2]] = 403
+    assert shop.reindex(*site.allow)["rejected"] == 1
+    site.answers.clear()
+    site.answers |= {site.names[0]: 403, site.names[1]: 410}
+
+    run = shop.reindex(*site.allow)
+
+    assert (run["embedded"], run["stale"], run["removed"]) == (1, 1, 1)
+    assert shop.rejected().keys() == {site.names[1]}
+    assert {site.names[0], site.names[2]} <= shop.items().keys()
+
+
+def test_a_store_works_on_any_fsspec_file_system(shop, tmp_path):
+    shop.store = f"memory://{tmp_path.name}/store"
+    assert shop.reindex()["status"] == "published"
+    assert len(shop.items()) == 60
