@@ -13,6 +13,7 @@ from lookalike.embedding.routing import plain_jpeg_shape
 from lookalike.records.model import Preprocessing
 from tests.support.pictures import difference, encoded, picture, swapped_profile, turned
 
+pytestmark = pytest.mark.filterwarnings("ignore:::PIL.*")
 pillow_heif.register_heif_opener()
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP"]
 CROP, PAD = Preprocessing(fit="crop"), Preprocessing(fit="pad")

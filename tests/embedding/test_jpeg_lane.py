@@ -1,6 +1,8 @@
 """The GPU lane. Without CUDA, a CPU decoder stands in for nvJPEG and the kernel runs in Triton's interpreter."""
 
 import importlib.util
+import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -30,16 +32,20 @@ AWKWARD = [
 FILES = [*PLAIN[:10], *AWKWARD, *PLAIN[10:]]
 
 
-@pytest.fixture
-def resize_batch(monkeypatch):
+def load_kernel():
     """A private copy of the kernel, since Triton picks its interpreter when a kernel is defined."""
-    if DEVICE == "cpu":
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
     pytest.importorskip("triton")
     spec = importlib.util.find_spec(KERNEL)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module.resize_batch
+    return module
+
+
+@pytest.fixture
+def resize_batch(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return load_kernel().resize_batch
 
 
 @pytest.fixture
@@ -82,6 +88,23 @@ def test_the_kernel_matches_pillow_on_a_batch_of_mixed_shapes_and_strides(resize
         expected = fit_image(Image.fromarray(array), preprocessing)
         assert np.abs(found.numpy().astype(int) - expected).max() <= 1
         assert difference(found.numpy(), expected) < 0.3
+
+
+def test_the_kernel_compiles_for_an_h100(tmp_path):
+    pytest.importorskip("triton")
+    script = f"""
+import triton
+from triton.backends.compiler import GPUTarget
+from {KERNEL} import _resize_row
+for support in (1, 2):
+    constants = dict(SIDE=224, BLOCK=256, SUPPORT=support)
+    signature = dict(table="*i64", out="*u8") | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(_resize_row, signature, constants)
+    print(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"][:4])
+"""
+    # In a process of its own, because the interpreter leaves Triton's language patched.
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).count("ELF") == 2
 
 
 def test_plain_jpegs_take_the_lane_and_every_file_gets_its_vector(lane, tiny_model, tmp_path):

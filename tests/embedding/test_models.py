@@ -66,6 +66,15 @@ def test_the_layers_that_a_gpu_uses_match_too(packaged, kind, monkeypatch):
     assert cosines(found, plain_transformers(packaged / kind, PICTURES)).min() > 0.9999
 
 
+def test_the_lean_forward_pass_compiles_as_one_graph(tiny_model, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    encoder = Encoder(tiny_model, "cpu", "fp32")
+    pixels = torch.stack([encoder.pixels(image).permute(1, 2, 0) for image in PICTURES])
+    with torch.no_grad():
+        found = torch.compile(encoder._forward, backend="aot_eager", fullgraph=True)(pixels)
+    assert cosines(found, encoder.images(PICTURES)).min() > 0.99999
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_package_has_its_sources_fingerprint_and_a_true_test_vector(packaged, kind):
     folder = packaged / kind

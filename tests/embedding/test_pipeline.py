@@ -242,14 +242,14 @@ def test_single_threaded_workers_leave_other_threads_their_cores(embedder, addre
 @pytest.mark.parametrize("compiles", [True, False])
 def test_compiling_waits_for_a_large_job_and_may_fail(monkeypatch, compiles):
     def compile(forward, **_):
-        return (lambda pixels: "compiled") if compiles else (lambda pixels: 1 / 0)
+        return (lambda pixels: ["compiled"] * len(pixels)) if compiles else (lambda pixels: 1 / 0)
 
     monkeypatch.setattr(torch, "compile", compile)
     monkeypatch.setattr(model_stage, "COMPILE_AFTER_IMAGES", 600)
-    stage = model_stage.ModelStage(lambda pixels: "eager", torch.device("cuda"), cores=2)
+    stage = model_stage.ModelStage(lambda pixels: ["eager"] * len(pixels), torch.device("cuda"), cores=2)
     ran = [stage._run(torch.empty(count)) for count in (256, 256, 256, 7, 256)]
     later = "compiled" if compiles else "eager"
-    assert ran == ["eager", "eager", later, "eager", later]
+    assert ran == [["eager"] * 256, ["eager"] * 256, [later] * 256, ["eager"] * 7, [later] * 256]
 
 
 def test_the_shared_embedder_lasts_until_its_arguments_change(tiny_model):

@@ -116,6 +116,8 @@ class Dinov2:
         width = qkv.shape[1]
         for part in (qkv, qkv_bias):
             part[:width] *= (width / self.heads) ** -0.5
+        # The keys' bias adds the same to all of a query's scores. Softmax ignores it, but it would use up their bits.
+        qkv_bias[width : 2 * width] = 0
         gated = ("mlp.weights_in",) if f"{at}.mlp.weights_in.weight" in weights else ("mlp.gate_proj", "mlp.up_proj")
         return Block(
             norm1=self._norm(weights, f"{at}.norm1"),

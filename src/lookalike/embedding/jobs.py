@@ -119,17 +119,18 @@ class DecodedQueue:
     def take(self, count: int, patience_s: float) -> list[Decoded]:
         """Up to `count` images, waiting a little for a full batch. Empty only once the queue is closed."""
         batch: list[Decoded] = []
+        room = count
         with self._filled:
             while not self._closed and not batch:
                 self._filled.wait_for(lambda: self._count or self._closed)
-                self._filled.wait_for(lambda wanted=count: self._count >= wanted or self._closed, patience_s)  # type: ignore[misc]
-                while count and self._pieces:
+                self._filled.wait_for(lambda: self._count >= count or self._closed, patience_s)
+                while room and self._pieces:
                     job, rows, pixels = self._pieces.popleft()
-                    if len(rows) > count:
-                        self._pieces.appendleft(Decoded(job, rows[count:], pixels[count:]))
-                        rows, pixels = rows[:count], pixels[:count]
+                    if len(rows) > room:
+                        self._pieces.appendleft(Decoded(job, rows[room:], pixels[room:]))
+                        rows, pixels = rows[:room], pixels[:room]
                     batch.append(Decoded(job, rows, pixels))
-                    count -= len(rows)
+                    room -= len(rows)
                     self._count -= len(rows)
             self._filled.notify_all()
             return [] if self._closed else batch

@@ -96,7 +96,7 @@ class JpegLane:
 
         from lookalike.embedding.resize_kernel import resize_batch
 
-        images = decode_jpeg(files, device=self._device)
+        images = list(decode_jpeg(files, device=self._device))
         if [image.shape for image in images] != [(3, *shape) for shape in shapes]:
             raise RuntimeError("an image's shape differs from its header's")
         pixels = resize_batch(images, self._preprocessing)

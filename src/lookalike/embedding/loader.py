@@ -92,7 +92,8 @@ class Loader:
         self._begin_report()
 
     def _begin_report(self) -> None:
-        self.report, self.jpeg_pixels = Report(), 0
+        self.report = Report()
+        self.jpeg_pixels: int = 0
         self.clock = time.perf_counter()
         self.due = self.clock + _REPORT_EVERY_S
 

@@ -88,8 +88,10 @@ class ModelStage:
             log.warning("The GPU ran out of memory. Carrying on with batches of %d.", self.batch)
 
     def _run(self, pixels: Tensor) -> Tensor:
-        if len(pixels) < self.batch:  # Compiled code is for one shape.
-            return self._forward(pixels)
+        if (count := len(pixels)) < self.batch:  # Compiled code is for one shape.
+            # cuDNN builds a plan for each new shape, so a GPU is shown only a few.
+            spare = min(-count % 32, self.batch - count) if self._on_gpu else 0
+            return self._forward(torch.cat([pixels, pixels.new_zeros(spare, *pixels.shape[1:])]))[:count]
         if self._images_until_compiled is not None:
             self._images_until_compiled -= len(pixels)
             if self._images_until_compiled < 0:

@@ -73,8 +73,8 @@ def resolve_model(name: str, fit: Fit | None, scratch: Path) -> Resolved:
 def read_info(folder: Path) -> ModelInfo:
     """What a packaged model says about itself."""
     fields = read_json(folder / INFO_FILE)
-    steps = {key: tuple(value) if isinstance(value, list) else value for key, value in fields["preprocessing"].items()}
-    return ModelInfo(**fields | {"preprocessing": Preprocessing(**steps)})
+    steps = Preprocessing(**fields.pop("preprocessing"))
+    return ModelInfo(**fields, preprocessing=replace(steps, mean=tuple(steps.mean), std=tuple(steps.std)))
 
 
 def folder_info(folder: Path) -> ModelInfo:

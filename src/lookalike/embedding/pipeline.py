@@ -42,7 +42,7 @@ class Embedder:
     def __init__(self, folder: Path, options: EmbedOptions) -> None:
         self.info = folder_info(Path(folder))
         self.device = pick_device(options.device)
-        self.closed = False
+        self._closed = False
         self._options = options
         self._orders: SimpleQueue[tuple[Job, Order] | None] = SimpleQueue()
         self._jobs: set[Job] = set()
@@ -113,9 +113,9 @@ class Embedder:
         """End the loaders and threads. Calls in progress raise at once."""
         self._break(LookalikeError("Embedding was stopped before it finished. Run it again to resume."))
         with self._lock:
-            if self.closed:
+            if self._closed:
                 return
-            self.closed = True
+            self._closed = True
         for loader in self._loaders:
             loader.kill()
             self._orders.put(None)
