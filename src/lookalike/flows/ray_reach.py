@@ -14,7 +14,6 @@ from prefect.settings import (
     PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED,
     PREFECT_LOGGING_TO_API_ENABLED,
     Profile,
-    Setting,
 )
 from prefect.settings import Settings as PrefectSettings
 
@@ -22,7 +21,7 @@ from lookalike.files import storage
 from lookalike.files.locations import is_local, redact
 from lookalike.store.layout import Store
 
-WITHOUT_SERVER: dict[Setting, Any] = {
+WITHOUT_SERVER: dict[Any, Any] = {
     PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
     PREFECT_LOGGING_TO_API_ENABLED: False,
 }
