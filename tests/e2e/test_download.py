@@ -89,7 +89,7 @@ def test_a_damaged_download_is_repaired(published, tmp_path):
 
 
 def test_an_interrupted_download_resumes_and_a_publish_meanwhile_does_not_mix_in(published, tmp_path, monkeypatch):
-    shop, stream, live = published, storage.stream, published.live()
+    shop, stream, live, offsets = published, storage.stream, published.live(), []
     shop.add(1)
     staged = shop.reindex("--stage")["version"]
 
@@ -101,6 +101,7 @@ def test_an_interrupted_download_resumes_and_a_publish_meanwhile_does_not_mix_in
 
     def overtaken(location, offset=0):
         if offset:
+            offsets.append(offset)
             switching.promote(Store(shop.store), staged)
         return stream(location, offset)
 
@@ -110,7 +111,7 @@ def test_an_interrupted_download_resumes_and_a_publish_meanwhile_does_not_mix_in
     monkeypatch.setattr(storage, "stream", overtaken)
     resumed = download(shop, tmp_path / "copy")
 
-    assert resumed["fetched_bytes"] == (shop.model / "model.safetensors").stat().st_size - 1000
+    assert offsets == [1000]
     assert (resumed["version"], len(lookalike.open(tmp_path / "copy").items), shop.live()) == (live, 60, staged)
 
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -117,15 +117,17 @@ def test_the_embedded_prefect_server_dies_with_a_killed_run(shop, tmp_path):
 def test_a_full_disk_is_one_line_and_the_live_version_stays(shop, tmp_path, monkeypatch, folder):
     live = shop.reindex()["version"]
     shop.add(4)
-    sync = local._sync
+    staged = local._staged
 
-    def full(path):
-        if path.is_relative_to(Path(shop.store, folder)):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
-        sync(path)
+    @contextmanager
+    def full(path, **options):
+        with staged(path, **options) as temporary:
+            yield temporary
+            if path.is_relative_to(Path(shop.store, folder)):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
     with monkeypatch.context() as patch:
-        patch.setattr(local, "_sync", full)
+        patch.setattr(local, "_staged", full)
         assert "No space left" in shop.reindex(status=1).splitlines()[-1]
     assert shop.live() == live
     assert_recovers(shop, tmp_path)

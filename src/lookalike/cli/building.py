@@ -8,6 +8,7 @@ from lookalike.cli.options import Argument, Fit, Model, with_settings
 from lookalike.cli.output import print_json, say, size
 from lookalike.cli.running import prefect_flows
 from lookalike.cli.summary import print_summary, timing
+from lookalike.errors import UsageError
 from lookalike.records.summary import CandidateRefusedError, RunSummary
 from lookalike.settings import Settings
 from lookalike.settings.catalogue import CatalogueSettings
@@ -33,15 +34,12 @@ def reindex(settings: Settings, model: Model = None, fit: Fit = None, dry_run: D
 
 
 @with_settings(*_RUN, *_SLICES)
-def rollout(
-    settings: Settings,
-    model: Annotated[str, typer.Option(help=Settings.model_fields["model"].description)],
-    fit: Fit = None,
-    dry_run: DryRun = False,
-) -> None:
+def rollout(settings: Settings, model: Model = None, fit: Fit = None, dry_run: DryRun = False) -> None:
     """Measure a model against the live one, and switch model and index together, or refuse."""
     from lookalike.steps.planning import Request
 
+    if model is None and fit is None:
+        raise UsageError("Name the model to roll out with --model, or another --fit for the live one.")
     request = Request(model, fit, may_change_model=True)
     _print_plan(settings, request) if dry_run else build_and_report(settings, request)
 

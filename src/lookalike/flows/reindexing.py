@@ -35,7 +35,7 @@ def reindex(settings: Settings, model: str | None = None, fit: Fit | None = None
 
 
 @flow(name="lookalike-rollout", persist_result=False)
-def rollout(settings: Settings, model: str, fit: Fit | None = None) -> RunSummary:
+def rollout(settings: Settings, model: str | None = None, fit: Fit | None = None) -> RunSummary:
     """Build with `model`, measure it against the live model, and switch model and index together or refuse."""
     return _run(settings, Request(model, fit, may_change_model=True))
 
