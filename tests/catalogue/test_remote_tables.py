@@ -72,6 +72,10 @@ def test_a_remote_table_names_local_files_only_with_the_option_that_the_error_gi
     assert read(feed, allow=[place]).of("size") == [None, 1]
 
 
+def test_a_cell_that_names_no_key_is_a_rejection(s3, read):
+    assert read(put(s3, "t.csv", "uri", s3, f"{s3}/", "s3://", "s3:///a")).of("problem") == ["not found"] * 4
+
+
 def test_dots_lead_out_of_neither_a_bucket_nor_an_allowed_folder(s3, table, tmp_path, read):
     assert read(put(s3, "t.csv", "uri", f"../../..{tmp_path}/a.jpg")).of("uri") == [f"{s3}{tmp_path}/a.jpg"]
     for cell in "{}/ok/../a.jpg", "file://{}/ok/%2e%2e/a.jpg", "{}/ok2/a.jpg", "local://{}/ok/../a.jpg":

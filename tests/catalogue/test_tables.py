@@ -56,12 +56,15 @@ def test_every_format_gives_the_same_items(table, read, tmp_path):
         ("Title\nid,uri\n1,a.jpg\n\n1,b.jpg\n", "Rows 3 and 5 .* id '1' to two images"),
         ("id,uri,label\n1,a.jpg,x\n1,a.jpg,y\n", "Rows 2 and 3 .* both have the id '1'"),
         ("url,image_url\na.jpg,b.jpg\n", "2 candidates for `uri`: 'url', 'image_url'.*--uri-column"),
+        ("url,image\nhttps://shop.test/boot,a.jpg\n", "2 candidates for `uri`"),
+        ('id,images\n1,"[{""src"": ""a.jpg""}]"\n', "row 2 .* nested record"),
         ("uri,label,Label\na.jpg,x,y\n", "2 candidates for `label`"),
         ("name,price\na.jpg,1\n", "found 'name,price'.*--uri-column"),
         ("uri\na.jpg\nb,c.jpg\n", "Row 3 .* 2 cells"),
         ("uri,label,category\na.jpg,x,y\nb.jpg,red, large,\n", "Row 3 .* 4 cells"),
         ('uri,label\na.jpg,x\nb.jpg,"y\nc.jpg,z\n', "Row 3 .* quote"),
         ("uri,label\na.jpg,Café\n".encode("cp1252"), "--encoding cp1252"),
+        ("uri,label\na.jpg,x\n".encode("utf-16-le"), "--encoding utf-16"),
         ("uri,label\n", "found none"),
         ("", "empty"),
     ],
@@ -101,6 +104,16 @@ def test_options_name_columns_and_the_mapping_says_which(table, read):
         read(path, keep_columns=["colour"])
 
 
+def test_an_id_that_names_a_product_can_be_the_label(table, read):
+    path = table("id,url\np,a.jpg\np,b.jpg\n")
+    for options in {}, {"id_column": "url"}:
+        assert read(path, label_column="id", **options).of("id", "label") == [("a.jpg", "p"), ("b.jpg", "p")]
+
+
+def test_one_column_under_a_title(table, read):
+    assert read(table("Images\n\nurl\na.jpg\npath\nb.jpg\n")).of("id") == ["a.jpg", "path", "b.jpg"]
+
+
 def test_a_column_name_is_never_sql(table, read):
     name = "x\"; DROP TABLE images; --'/~"
     assert read(table(json.dumps({"uri": "a.jpg", name: 1}), "t.jsonl"), keep_columns=[name]).of(name) == ["1"]
@@ -112,6 +125,7 @@ def test_a_column_name_is_never_sql(table, read):
         ("t.csv", 'id,image_link,additional_image_link\np,a.jpg,"b.jpg, c.jpg,a.jpg"\nq,,\n'),
         ("t.tsv", "id\timage_link\tadditional_image_link\tadditional_image_link\np\ta.jpg\tb.jpg\tc.jpg\nq\n"),
         ("t.csv", "id,image_1,image_2,image_3\np,a.jpg,b.jpg,c.jpg\nq,,,\n"),
+        ("t.csv", "id,image,image_1,image_2,image_1024\np,a.jpg,b.jpg,c.jpg,large.jpg\nq,,,,\n"),
         ("t.csv", "id,images\np,a.jpg|b.jpg|c.jpg\nq,\n"),
         ("t.csv", "id,path\np,\"['a.jpg', 'b.jpg', 'c.jpg']\"\nq,[]\n"),
         ("t.jsonl", '{"id": "p", "url": ["a.jpg", "b.jpg", null, "c.jpg"]}\n{"id": "q"}'),
@@ -147,8 +161,11 @@ def test_paths_are_relative_to_the_table(table, read, tmp_path):
 
 def test_updated_at_is_a_urls_token_and_time(table, read):
     rows = ["https://cdn.test/1,2024-03-01T12:00:00+02:00", "https://cdn.test/2,01/02/24", "https://cdn.test/3,"]
+    rows += ["https://cdn.test/4,1709287200000", "https://cdn.test/5,rev1709287200"]
     assert read(table("\n".join(["url,Updated At", *rows]))).of("token", "modified") == [
         ("updated:2024-03-01T12:00:00+02:00", datetime(2024, 3, 1, 10, tzinfo=UTC)),
         ("updated:01/02/24", None),
         (None, None),
+        ("updated:1709287200000", datetime(2024, 3, 1, 10, tzinfo=UTC)),
+        ("updated:rev1709287200", None),
     ]

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from http.server import ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -109,6 +110,24 @@ def test_lasting_faults_cost_one_image_and_only_a_missing_one_is_gone(source, se
     assert good.data == b"ok"
 
 
+def test_a_dead_host_is_given_up_on_and_tried_again_later(monkeypatch):
+    def read():
+        tries.append(now)
+        if dead:
+            raise TimeoutError
+        return "image"
+
+    now, dead, tries, outages = 0, True, [], retry.Outages(patience_s=300)
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: now, sleep=lambda _: None))
+    for now in range(400):  # noqa: B007
+        with pytest.raises(OSError):
+            outages.retried("cdn", read)
+    assert sorted(set(tries)) == [*range(301), 330, 360, 390]
+    assert outages.retried("another", lambda: "image") == "image"
+    now, dead = 420, False
+    assert [outages.retried("cdn", read) for _ in range(2)] == ["image"] * 2
+
+
 def test_the_size_limit_holds_where_no_size_is_told(flaky):
     for name in "endless", "bomb":
         with pytest.raises(FetchError, match="limit of 100,000 bytes"):
@@ -205,6 +224,7 @@ def test_a_proxy_is_used_and_the_guard_still_holds(flaky, serve, seen, tmp_path,
 def test_https_checks_the_certificate_and_the_address(tmp_path, seen, monkeypatch):
     certificate, key = tmp_path / "certificate", tmp_path / "key"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=DNS:localhost"
+    command += " -addext basicConstraints=CA:FALSE"
     subprocess.run([*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
@@ -218,6 +238,12 @@ def test_https_checks_the_certificate_and_the_address(tmp_path, seen, monkeypatc
             fetcher("127.0.0.1").fetch(url)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         assert fetcher("127.0.0.1", timeout_s=0.3).fetch(url).data == b"trickle"
+        monkeypatch.delenv("SSL_CERT_FILE")
+        variables = {"ENDPOINT_URL": url.removesuffix("/trickle"), "CA_BUNDLE": str(certificate)}
+        for name, value in variables.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        assert fetcher().fetch("s3://public/no-keys").data == b"no-keys"
         server.shutdown()
 
 

@@ -150,6 +150,18 @@ def test_another_clients_changes_are_seen(s3, s3_client):
     assert storage.read_bytes(join(s3, "a")) == b"new"
 
 
+def test_keys_that_no_file_system_would_take(s3, s3_client):
+    keys = ["/lead.jpg", "a.jpg", "b//c.jpg", "b/./d.jpg", "z.jpg"]
+    try:
+        for key in keys:
+            s3_client.put_object(Bucket=s3[5:], Key=key, Body=key.encode())
+    except s3_client.exceptions.ClientError:
+        pytest.skip("MinIO refuses such keys; moto takes them")
+    assert [entry.name for entry in storage.list_files(s3)] == sorted(keys)
+    assert [entry.name for entry in storage.list_files(f"{s3}/b")] == ["./d.jpg", "/c.jpg"]
+    assert [got.data.decode() for got in Fetcher(FetchOptions()).fetch_many(f"{s3}/{key}" for key in keys)] == keys
+
+
 def test_a_missing_bucket_is_not_an_empty_one(s3):
     with pytest.raises(OSError, match="create it"):
         storage.list_files(s3 + "-missing")

@@ -11,16 +11,16 @@ from lookalike.settings.catalogue import CatalogueSettings
 _NAMES = {
     "uri": (
         "uri",
-        "url|path|(image|img|photo|picture)(url|uri|link|path|src)s?",
-        "images?|img|photos?|pictures?|(image)?file(name|path)?|urls|paths|uris",
-        "(image|photo|picture)(url|link)?0?1",
+        "url|path|(image|img|photo|picture)(url|uri|link|path|src)?(s|0?1)?",
+        "(image)?file(name|path)?|urls|paths|uris",
     ),
     "id": ("id", "imageid"),
     "label": ("label", "sku", "productid"),
     "category": ("category", "productcategory|producttype", "googleproductcategory"),
     "updated": ("updatedat", "updated|modified(at)?|last(modified|updated)"),
 }
-_MORE_IMAGES = r"(additional|extra)image(link|url|path)?s?\d*|(image|photo|picture)(url|link)?\d+"
+_ADDITIONAL = r"(additional|extra)image(link|url|path)?s?\d*"
+_PLURAL = r".*(image|img|photo|picture|url|uri|link|path|src|file)s"
 # A kept column with one of these names is published under another.
 _OURS = {"id", "uri", "address", "token", "size", "modified", "label", "category", "problem", "hash", "content_hash"}
 _OURS |= {"score", "rank", "reason", "row", "key", "vector"}
@@ -66,12 +66,12 @@ def header_likeness(cells: Sequence[str], settings: CatalogueSettings) -> tuple[
     """
     keys = [key(cell) for cell in cells]
     names = [(re.escape(key(name)),) if (name := _asked(settings, part)) else _NAMES[part] for part in _NAMES]
-    groups = [at for at, pattern in enumerate(names[0]) if any(map(re.compile(pattern).fullmatch, keys))]
-    if not groups:
+    images = list(filter(re.compile("|".join(names[0])).fullmatch, keys))
+    if not images:
         return 0, 0, 0
     known = sum(any(map(re.compile("|".join(patterns)).fullmatch, keys)) for patterns in names)
     words = sum(bool(re.match(r"\s*[^\W\d]", cell)) and not re.search(r"://|^\S*[./]", cell) for cell in cells)
-    return known, -groups[0], words
+    return known, words, not re.fullmatch(_PLURAL, images[0])
 
 
 def choose(available: Sequence[Column], settings: CatalogueSettings, *, need_image: bool = True) -> Columns:
@@ -84,10 +84,9 @@ def choose(available: Sequence[Column], settings: CatalogueSettings, *, need_ima
         if part in parts or (part == "label" and settings.labels):
             continue
         for pattern in patterns:
-            # A column that an option gives another part may still name the product: --id-column sku.
-            found = [
-                column for column in (free if part == "uri" else available) if re.fullmatch(pattern, key(column.name))
-            ]
+            # One column may play two parts (--id-column sku), but --label-column id says that `id` isn't unique.
+            found = [it for it in (free if part == "id" else available) if re.fullmatch(pattern, key(it.name))]
+            found = [column for column in found if not any(_continues(other, column) for other in found)]
             if len(found) > 1:
                 raise UsageError(
                     f"The header row has {len(found)} candidates for `{part}`: {listed(found)}. "
@@ -98,15 +97,21 @@ def choose(available: Sequence[Column], settings: CatalogueSettings, *, need_ima
                 break
     if need_image and "uri" not in parts:
         raise no_image_column(listed(available))
-    images = [parts["uri"]] if "uri" in parts else []
-    images += [column for column in free if column not in images and re.fullmatch(_MORE_IMAGES, key(column.name))]
-    if "label" not in parts and "id" in parts and not settings.labels and need_image and holds_several(images):
+    images = []
+    if main := parts.get("uri"):
+        more = (it for it in free if it != main and (_continues(main, it) or re.fullmatch(_ADDITIONAL, key(it.name))))
+        images = [main, *more]
+    if "label" not in parts and "id" in parts and not settings.labels and need_image and _holds_several(images):
         parts["label"] = parts["id"]  # A row with several images is a product.
     return Columns(parts, images, _kept(available, parts, settings), bool(settings.labels))
 
 
-def holds_several(images: Sequence[Column]) -> bool:
-    return len(images) > 1 or images[0].is_list or key(images[0].name).endswith("s")
+def _holds_several(images: Sequence[Column]) -> bool:
+    return len(images) > 1 or images[0].is_list or is_plural(images[0])
+
+
+def is_plural(column: Column) -> bool:
+    return bool(re.fullmatch(f"{_PLURAL}|{_ADDITIONAL}", key(column.name)))
 
 
 def listed(columns: Sequence[Column]) -> str:
@@ -118,6 +123,12 @@ def no_image_column(found: str) -> UsageError:
         f"Expected a header with an image column (uri, url, image_url, image_link or path), but found {found}. "
         "Name the column with --uri-column."
     )
+
+
+def _continues(first: Column, column: Column) -> bool:
+    """Whether `column` is a later one of a numbered series: image_2 after image or image_1."""
+    series = re.sub(r"(?<!\d)0?1$", "", key(first.name))
+    return key(column.name) > key(first.name) and bool(re.fullmatch(rf"{series}\d\d?", key(column.name)))
 
 
 def _asked(settings: CatalogueSettings, part: str) -> str | None:

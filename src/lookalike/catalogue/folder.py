@@ -62,7 +62,7 @@ def scan(db: sql.Connection, root: str, exclude: Sequence[str], settings: Catalo
     inside += [name for (name,) in db.sql(f"SELECT parse_dirpath(name) || '/' FROM walked WHERE {markers}").fetchall()]
     db.execute(rf"""
         CREATE MACRO stem(name) AS regexp_replace(name, '\.[^./]*$', '');
-        CREATE VIEW files AS SELECT *, name ~ '(?s).*{_IMAGE}' AS is_named_image,
+        CREATE VIEW files AS SELECT *, regexp_matches(name, '{_IMAGE}') AS is_named_image,
             NOT regexp_matches(name, '{_NOT_IMAGE}') AND (is_named_image OR token IS NOT NULL) AS is_image
         FROM walked WHERE NOT regexp_matches(name, '{_HIDDEN}')
             {"".join(f" AND NOT starts_with(name, {sql.literal(prefix)})" for prefix in inside)}

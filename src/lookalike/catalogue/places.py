@@ -109,7 +109,9 @@ def check(db: sql.Connection, items: str, table: str, allow: Sequence[str]) -> N
         common = posixpath.commonpath(folders)
         places = places if common == "/" else [common, *(place for place in places if not place.startswith("/"))]
     row, first = refused[0]
-    kind = "a local folder, which a remote table may not name" if first.startswith("/") else "not a public address"
+    kind = "which is not a public web or cloud address"
+    if first.startswith("/"):
+        kind = "a local folder, which a remote table may not name"
     raise refusal(redact(f"Row {row} of {table} points to {first}, {kind}"), places[:_SHOWN_PLACES])
 
 

@@ -100,6 +100,8 @@ def _read_csv(db: sql.Connection, file: TextIO, settings: CatalogueSettings) -> 
     # The csv module in strict mode, because the faster parsers drop the rows after a stray quote without a word.
     top = list(islice(file, _HEADER_WITHIN))
     above, separator = _find_header(top, settings)
+    if "\0" in top[above]:  # UTF-16 passes for UTF-8 with a NUL after each letter.
+        raise UnicodeError
     csv.field_size_limit(max(csv.field_size_limit(), 2**24))
     reader = csv.reader(chain(top[above:], file), delimiter=separator, skipinitialspace=True, strict=True)
     rows: list[list[str]] = []

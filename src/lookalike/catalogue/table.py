@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from lookalike.catalogue import places, sql, tokens
-from lookalike.catalogue.columns import Column, Columns, holds_several, key
+from lookalike.catalogue.columns import Column, Columns, is_plural
 from lookalike.errors import LookalikeError
 from lookalike.files.locations import SIGNED, USERINFO, is_http
 
@@ -39,9 +39,9 @@ def items(db: sql.Connection, columns: Columns, location: str, allow: tuple[str,
         SELECT id, uri, nullif(address, uri) AS address,
             if({_IS_HTTP}, 'updated:' || updated, token) AS token, size,
             coalesce(modified, CASE
-                WHEN updated ~ '\d{{4}}[-/].*' THEN try_cast(updated AS TIMESTAMPTZ)
-                WHEN updated ~ '\d{{10}}' THEN to_timestamp(updated::BIGINT)
-                WHEN updated ~ '\d{{13}}' THEN to_timestamp(updated::BIGINT / 1000) END) AS modified,
+                WHEN regexp_full_match(updated, '\d{{4}}[-/].*') THEN try_cast(updated AS TIMESTAMPTZ)
+                WHEN regexp_full_match(updated, '\d{{10}}') THEN to_timestamp(updated::BIGINT)
+                WHEN regexp_full_match(updated, '\d{{13}}') THEN to_timestamp(updated::BIGINT / 1000) END) AS modified,
             label, category,
             CASE WHEN address IS NULL THEN 'no image in row ' || row
                 WHEN {_IS_HTTP} THEN NULL
@@ -74,7 +74,7 @@ def refuse_shared_ids(db: sql.Connection, relation: str, what: str, noun: str) -
         WHERE hash(id) IN (SELECT hash(id) FROM {relation} GROUP BY 1 HAVING count(*) > 1)
         GROUP BY id HAVING count(*) > 1 ORDER BY 3 LIMIT 1
     """).fetchall():
-        fix = "If it names a product, pass its column to --label-column and a unique one to --id-column, or rename it."
+        fix = "If that column names a product, pass it to --label-column."
         if same:
             raise LookalikeError(f"Rows {first} and {second} of the table both have the id {name!r}. Remove one.")
         raise LookalikeError(f"Rows {first} and {second} of the table give the id {name!r} to two {noun}. {fix}")
@@ -94,6 +94,11 @@ def _one_row_per_image(db: sql.Connection, columns: Columns, base: str) -> None:
             unnest(own) AS cell, generate_subscripts(own, 1) AS position
         FROM once
     """)
+    for (row,) in db.sql("""SELECT row FROM cells WHERE starts_with(cell, '{"') ORDER BY row LIMIT 1""").fetchall():
+        raise LookalikeError(
+            f"Expected a path or URL in row {row} of the table, but found a nested record. "
+            "Give those a column of their own, and name it with --uri-column."
+        )
     plain = places.resolve_plain("cell", base)
 
     def resolved() -> Iterator[pa.Table]:
@@ -112,16 +117,15 @@ def _one_row_per_image(db: sql.Connection, columns: Columns, base: str) -> None:
 
 def _split(cell: str, column: Column) -> str:
     """SQL for the images in a cell. File names and URLs hold commas too, so a comma alone splits few cells."""
-    by_comma = key(column.name).endswith("s") or key(column.name).startswith(("additional", "extra"))
     return rf"""CASE
         WHEN {cell} IS NULL THEN []
         WHEN NOT regexp_matches({cell}, '^\[|[\s,;|]') THEN [{cell}]
         WHEN starts_with({cell}, '[') AND json_valid({cell})
             THEN list_transform(json_extract_string({cell}, '$[*]'), lambda image: clean(image))
-        WHEN {cell} ~ '\[''.*''\]' THEN regexp_extract_all({cell}, '''([^'']*)''', 1)
+        WHEN regexp_full_match({cell}, '\[''.*''\]') THEN regexp_extract_all({cell}, '''([^'']*)''', 1)
         WHEN regexp_matches({cell}, '^[a-zA-Z0-9]+://') THEN string_split(
             regexp_replace(rtrim({cell}, ',;| '), '[\s,;|]+([a-zA-Z0-9]+://)', chr(0) || '\1', 'g'), chr(0))
-        WHEN {by_comma} THEN regexp_split_to_array({cell}, '\s*[,;|\n]\s*')
+        WHEN {is_plural(column)} THEN regexp_split_to_array({cell}, '\s*[,;|\n]\s*')
         ELSE [{cell}] END"""
 
 
@@ -135,12 +139,15 @@ def _name_items(db: sql.Connection, columns: Columns, base: str) -> None:
             GROUP BY uri HAVING count(DISTINCT split_part(address, '?', 2)) > 1)
     """)
     if columns.label_from_folder:
-        path = f"if({_IS_HTTP}, url_decode(split_part(uri, '?', 1)), uri)"
+        path = f"if({_IS_HTTP}, try(url_decode(split_part(uri, '?', 1))), uri)"
         db.execute(f"UPDATE images SET label = nullif(nfc_normalize(split_part({path}, '/', -2)), '')")
-    elif "label" not in columns.parts and "id" in columns.parts and not holds_several(columns.images):
-        if db.sql("FROM images WHERE position > 1 LIMIT 1").fetchall():  # Its cells hold lists after all.
-            db.execute("UPDATE images SET label = given_id")
-            columns.parts["label"] = columns.parts["id"]
+    elif (
+        "label" not in columns.parts
+        and "id" in columns.parts
+        and db.sql("FROM images WHERE position > 1 LIMIT 1").fetchall()
+    ):  # The header didn't show it, but rows hold several images: they are products.
+        db.execute("UPDATE images SET label = given_id")
+        columns.parts["label"] = columns.parts["id"]
     as_written = f"if(uri = address {'' if is_http(base) else f'OR NOT {_IS_HTTP}'}, redacted(cell), uri)"
     content = "given_id, uri, label, category" + "".join(f", k{at}" for at in range(len(columns.kept)))
     db.execute(f"""

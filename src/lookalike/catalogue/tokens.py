@@ -1,7 +1,7 @@
 """Change tokens, sizes and times of files, with no request per image."""
 
+import errno
 import os
-import posixpath
 import stat
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -27,6 +27,7 @@ FOUND = pa.schema(
         ("problem", pa.string()),
     ]
 )
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _KEYS_PER_JOB = 2_000
 
 
@@ -41,9 +42,9 @@ def from_entry(name: str, entry: Entry) -> Found:
 def stat_file(name: str, path: str) -> Found:
     try:
         found = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return name, None, None, None, "not found"
-    except OSError:
+    except (OSError, ValueError) as error:
+        if not isinstance(error, OSError) or error.errno in _ABSENT:
+            return name, None, None, None, "not found"
         # It may well be there: reading it says what is wrong, and the item keeps its earlier vector.
         return name, "unreadable", None, None, None
     if not stat.S_ISREG(found.st_mode):
@@ -57,8 +58,11 @@ def look_up(db: sql.Connection, addresses: str) -> Iterator[pa.Table]:
     for batch in sql.batches(db, f"SELECT DISTINCT address FROM ({addresses}) WHERE NOT {is_url}"):
         yield as_table([stat_file(path, path) for path in batch.column(0).to_pylist()])
     # Only S3 can list from a given key on. Elsewhere each folder that holds an image is listed, once.
-    group = "if(address ~ '(?s)s3a?://.*', split_part(address, '/', 3), regexp_replace(address, '/[^/]*$', ''))"
-    query = f"SELECT DISTINCT {group} AS place, address FROM ({addresses}) WHERE {is_url} ORDER BY ALL"
+    group = (
+        "if(regexp_matches(address, '^s3a?://'), split_part(address, '/', 3), regexp_replace(address, '/[^/]*$', ''))"
+    )
+    is_remote_file = f"{is_url} AND NOT regexp_matches(address, '^s3a?://(/|[^/]*$)')"
+    query = f"SELECT DISTINCT {group} AS place, address FROM ({addresses}) WHERE {is_remote_file} ORDER BY ALL"
     pool = ThreadPoolExecutor(16)
     try:
         for batch in sql.batches(db, query):
@@ -87,6 +91,6 @@ def _in_bucket(addresses: list[str]) -> list[Found]:
 
 
 def _in_folder(addresses: list[str]) -> list[Found]:
-    folder, wanted = posixpath.dirname(addresses[0]), set(addresses)
-    found = (from_entry(f"{folder}/{entry.name}", entry) for entry in backend_for(folder).walk(folder, recursive=False))
+    folder, wanted = addresses[0].rpartition("/")[0] + "/", set(addresses)
+    found = (from_entry(folder + entry.name, entry) for entry in backend_for(folder).walk(folder, recursive=False))
     return [row for row in found if row[0] in wanted]

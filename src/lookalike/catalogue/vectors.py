@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,7 @@ def _vectors(paths: Sequence[Path], ahead_bytes: int = 0) -> Iterator[pa.Array]:
         for size, batches in _row_groups(paths):
             while pending and (len(pending) > threads or size + sum(held for held, _ in pending) > ahead_bytes):
                 yield from oldest()
-            pending.append((size, pool.submit(list, batches) if size <= ahead_bytes else batches))
+            pending.append((size, pool.submit(partial(list, batches)) if size <= ahead_bytes else batches))
         while pending:
             yield from oldest()
 

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from lookalike.errors import UsageError
 from lookalike.files.locations import join, redact
+from lookalike.files.retry import retried
 
 CHUNK_BYTES = 1 << 20
 TEMPORARY = ".lookalike-tmp-"
@@ -25,12 +26,6 @@ class Entry:
     size: int
     modified: datetime
     token: str = ""
-
-
-class TransientError(ConnectionError):
-    """Throttling, a server error or a broken connection: worth another try, after `wait_s` at least."""
-
-    wait_s = 0.0
 
 
 class TooLargeError(OSError):
@@ -101,7 +96,7 @@ class _RangedFile(io.RawIOBase):
 
     def __init__(self, backend: Backend, location: str) -> None:
         self._backend, self._location = backend, location
-        self._size, self._position = backend.size(location), 0
+        self._size, self._position = retried(lambda: backend.size(location)), 0
 
     def readable(self) -> bool:
         return True
@@ -117,7 +112,10 @@ class _RangedFile(io.RawIOBase):
         return self.read(max(self._size - self._position, 0)) or b""
 
     def readinto(self, buffer: Any) -> int:
-        view, count = memoryview(buffer).cast("B"), 0
+        return retried(lambda: self._fill(memoryview(buffer).cast("B")))
+
+    def _fill(self, view: memoryview) -> int:
+        count = 0
         end = min(self._position + len(view), self._size)
         if end > self._position:
             for chunk in self._backend.stream(self._location, self._position, end):

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 from lookalike.errors import LookalikeError
 from lookalike.files import s3
-from lookalike.files.backend import CHUNK_BYTES, TooLargeError, TransientError, read_within
+from lookalike.files.backend import CHUNK_BYTES, TooLargeError, read_within
 from lookalike.files.guard import NotAllowedError as NotAllowedError
 from lookalike.files.local import read_regular
 from lookalike.files.locations import absolute, is_http, is_local, is_s3, redact
-from lookalike.files.retry import retried
+from lookalike.files.retry import Outages, TransientError, retried
 from lookalike.files.storage import backend_for
 
 T = TypeVar("T")
@@ -28,6 +28,8 @@ _READ_AHEAD = 4 * _IN_FLIGHT
 _READ_AHEAD_BYTES = 128 * 2**20
 # A transfer that never falls silent still has to end within this many timeouts.
 _WHOLE_TRY = 4
+# A host that fails every read for this many timeouts is taken to be down.
+_PATIENCE = 10
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,11 @@ class Fetcher:
         self.options = options
         self._pid = os.getpid()
         self._workers = _Workers()
+        self._outages = Outages(_PATIENCE * options.timeout_s)
 
     def fetch(self, address: str) -> Fetched:
         try:
-            return retried(partial(self._try, address))
+            return self._retried(address, partial(self._try, address))
         except LookalikeError:
             raise
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -99,6 +102,9 @@ class Fetcher:
         finally:
             for future in pending:
                 future.cancel()
+
+    def _retried(self, address: str, call: Callable[[], T]) -> T:
+        return retried(call) if is_local(address) else self._outages.retried(address.split("/", 3)[2], call)
 
     def _leave_parent(self) -> None:
         if self._pid != os.getpid():  # Threads and connections don't survive a fork.
@@ -145,7 +151,7 @@ class Fetcher:
                 return token == (_validators(response) if condition else _digest(self._body(response)))
 
         try:
-            return is_http(address) and retried(ask)
+            return is_http(address) and self._retried(address, ask)
         except OSError:
             return False
 

@@ -6,9 +6,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any, BinaryIO
 
-from lookalike.files.backend import CHUNK_BYTES, Backend, Entry, TooLargeError, TransientError
+from lookalike.files.backend import CHUNK_BYTES, Backend, Entry, TooLargeError
+from lookalike.files.retry import SpentError, TransientError
 
 _BUSY = ("SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "ConditionalRequestConflict")
 _PAGE_KEYS = 1000
@@ -20,11 +22,13 @@ class S3(Backend):
 
     def __init__(self) -> None:
         import boto3
+        import botocore.session
         from botocore import UNSIGNED
         from botocore.config import Config
 
         with _translated("s3://"):
-            session = boto3.Session()
+            session = botocore.session.get_session()
+            self._ca_bundle = session.get_config_variable("ca_bundle")
             self._credentials = session.get_credentials()
             config = Config(
                 signature_version=None if self._credentials else UNSIGNED,
@@ -36,7 +40,7 @@ class S3(Backend):
                 request_checksum_calculation="when_required",
                 response_checksum_validation="when_required",
             )
-            self._client = session.client("s3", config=config)
+            self._client = boto3.Session(botocore_session=session).client("s3", config=config)
         self._stores: dict[tuple[str, float, float], Any] = {}
         self._lock = threading.Lock()
 
@@ -165,8 +169,13 @@ class S3(Backend):
         else:
             region = "us-east-1" if meta.region_name == "aws-global" else meta.region_name
             config |= {"endpoint": meta.endpoint_url, "region": region}
+            if (meta.config.s3 or {}).get("addressing_style") == "virtual":
+                endpoint = meta.endpoint_url.replace("://", f"://{bucket}.")
+                config |= {"endpoint": endpoint, "virtual_hosted_style_request": True}
         wait, whole = timedelta(seconds=timeout_s), timedelta(seconds=within_s)
         options: Any = {"allow_http": True, "connect_timeout": wait, "read_timeout": wait, "timeout": whole}
+        if self._ca_bundle:
+            options["root_certificate"] = Path(self._ca_bundle).read_bytes()
         provider: Any = self._fresh_credentials
         return S3Store(
             bucket,
@@ -219,6 +228,8 @@ def is_plain(location: str) -> bool:
 
 def _object(location: str) -> dict[str, str]:
     bucket, _, key = location.split("://", 1)[1].partition("/")
+    if "@" in bucket:
+        raise OSError("An s3:// location can't hold credentials. Put them in the AWS variables or a profile.")
     return {"Bucket": bucket, "Key": key}
 
 
@@ -247,10 +258,10 @@ def _translated(location: str) -> Iterator[None]:
         if status in (401, 403):
             raise PermissionError(f"{message}. Check the AWS credentials and what they may do.") from None
         kind = {404: FileNotFoundError, 412: FileExistsError}.get(status, OSError)
-        raise (TransientError if status >= 500 or status == 429 or code in _BUSY else kind)(message) from None
-    except (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError) as error:
-        raise TransientError(f"{location}: {error}") from None
-    except (RetriesExceededError, HTTPError) as error:
+        raise (SpentError if status >= 500 or status == 429 or code in _BUSY else kind)(message) from None
+    except (exceptions.ConnectionError, RetriesExceededError) as error:
+        raise SpentError(f"{location}: {error}") from None
+    except (exceptions.HTTPClientError, exceptions.IncompleteReadError, HTTPError) as error:
         raise TransientError(f"{location}: {error}") from None
     except exceptions.BotoCoreError as error:
         raise OSError(f"{location}: {' '.join(str(error).split())}") from None

@@ -16,9 +16,10 @@ import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.util import Url, parse_url
 
-from lookalike.files.backend import CHUNK_BYTES, Backend, TransientError
+from lookalike.files.backend import CHUNK_BYTES, Backend
 from lookalike.files.guard import host_and_port, may_connect, refusal
 from lookalike.files.locations import redact
+from lookalike.files.retry import TransientError
 
 _MAX_REDIRECTS = 10
 _MAX_WAIT_S = 30
@@ -42,7 +43,7 @@ class _Connection(HTTPConnection):
                 failure = error
         raise failure
 
-    def getresponse(self) -> Any:  # type: ignore[override]
+    def getresponse(self) -> Any:
         _request.sockets.append(self.sock)
         return super().getresponse()
 
@@ -122,7 +123,7 @@ class Web(Backend):
     @contextmanager
     def _get(self, location: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPResponse]:
         try:
-            with get(location, headers, allow=self._allow, timeout_s=30) as response:
+            with get(location, {"Cache-Control": "no-cache", **headers}, allow=self._allow, timeout_s=30) as response:
                 yield response
         except OSError as error:
             raise type(error)(f"{redact(location)}: {error}") from None
