@@ -120,7 +120,7 @@ class Searcher:
         if vector is not None:
             single, vectors = np.ndim(vector) == 1, self._unit(vector)
         else:
-            given = next(query for query in (image, text, id) if query is not None)
+            given: Any = next(query for query in (image, text, id) if query is not None)
             single = not isinstance(given, list | tuple)
             queries = [given] if single else given
             if not queries:
@@ -130,8 +130,8 @@ class Searcher:
             else:
                 vectors = self.encoder.texts(queries) if text is not None else self._embed(queries)
         k = min(k, self.index.count)
-        found = self._distinct(vectors, k, distinct) if distinct else self.index.search(vectors, k)
-        results = Results(*found, self.table)
+        scores, rows = self._distinct(vectors, k, distinct) if distinct else self.index.search(vectors, k)
+        results = Results(scores, rows, self.table)
         return results[0] if single else results
 
     def _embed(self, images: Sequence[Any]) -> NDArray[np.float32]:

@@ -1,7 +1,7 @@
 """The `demo` command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -35,7 +35,7 @@ def demo(
             raise UsageError(f"The demo would overwrite files in {folder}. Name an empty folder.")
         (folder / _MARKER).touch()
     drawn, store = draw_catalogue(folder), folder / "store"
-    places = {"catalogue": str(drawn.catalogue), "queries": str(drawn.queries), "store": str(store)}
+    places: dict[str, Any] = {"catalogue": str(drawn.catalogue), "queries": str(drawn.queries), "store": str(store)}
     # A settings file in the working folder describes the user's own catalogue, not this one.
     kept = {name: getattr(settings, name) for name in ("index", "device", "model", "json_output")}
     build_and_report(Settings(**places, **kept), Request(model))

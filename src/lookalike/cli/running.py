@@ -21,7 +21,7 @@ def prefect_flows(settings: Settings, request: "Request | None" = None) -> Itera
     os.environ.setdefault("PREFECT_LOGGING_EXTRA_LOGGERS", "")
     settings.location("store")
     from lookalike import flows
-    from lookalike.flows.launching import launched
+    from lookalike.flows.launching import launch
 
-    with launched(settings, request):
-        yield flows
+    launch(settings, request)
+    yield flows

@@ -22,7 +22,8 @@ def pick_exhibits(candidate: Candidate, answers: Answers | None, old: Items | No
     items, index = candidate.items, IndexReader(candidate.folder, candidate.index, transient=True)
     rows = stable_sample(items.vectors.keys(), _POINTS)
     table, vectors = items.take(rows), index.reconstruct(rows)
-    samples, misses = [], []
+    samples: list[QueryRow] = []
+    misses: list[QueryRow] = []
     if answers and answers.info().used:
         samples, misses = _judged_rows(answers, [items, old] if old else [items])
     elif items.model:

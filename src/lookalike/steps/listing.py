@@ -53,7 +53,7 @@ class _Importer:
 
     @staticmethod
     def _as_rows(hashes: Hashes, vectors: np.ndarray) -> pa.Table:
-        wide = vectors.astype(np.float32 if vectors.dtype == np.float16 else np.float64)
+        wide: np.ndarray = vectors.astype(np.float32 if vectors.dtype == np.float16 else np.float64)
         with np.errstate(all="ignore"):
             lengths = np.sqrt(np.einsum("ij,ij->i", wide, wide))
             usable = np.isfinite(lengths) & (lengths > 0)

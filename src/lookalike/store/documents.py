@@ -15,8 +15,8 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def dump(record: object) -> bytes:
-    return _adapter(type(record)).dump_json(record, indent=2) + b"\n"
+def dump(record: Any) -> bytes:
+    return _adapter(record.__class__).dump_json(record, indent=2) + b"\n"
 
 
 def parse(kind: type[T], document: bytes, what: str) -> T:
