@@ -11,7 +11,9 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+import psutil
 import ray
+from ray.exceptions import RayError
 
 from lookalike.errors import LookalikeError, UsageError
 from lookalike.progress import log
@@ -67,6 +69,18 @@ def _start_private(stack: ExitStack) -> None:
             # Each slot starts a process of its own, so one for every core would be wasted.
             _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
         )
+    for pid in _agents():
+        janitor.watch(pid)
+        stack.callback(janitor.forget, pid)
+
+
+def _agents() -> Iterator[int]:
+    """The rest of Ray dies with this process, but these would linger for a minute."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            program = " ".join(process.cmdline()[:3])
+            if psutil.Process(process.ppid()).name() == "raylet" and "agent" in program.lower():
+                yield process.pid
 
 
 def _join(stack: ExitStack, address: str) -> None:
@@ -75,10 +89,10 @@ def _join(stack: ExitStack, address: str) -> None:
             socket.create_connection(_host_and_port(address), _CONNECT_TIMEOUT_S).close()
         stack.callback(ray.shutdown)
         _init(address)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, RayError) as error:
         raise LookalikeError(
-            f"Expected a Ray cluster at {address}, but could not join one: {error}. "
-            "Check the address with `ray status`, or use --ray local."
+            f"Expected a Ray cluster at {address}, but could not join one ({error}). "
+            "`ray status` checks the address and the token."
         ) from error
 
 
