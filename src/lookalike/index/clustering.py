@@ -12,10 +12,10 @@ from lookalike.index.vectors import slices, unit
 
 _ONE_LEVEL_LISTS = 256
 _ROUNDS = 6
-_JOINT_ROUNDS = 2
+_JOINT_ROUNDS = 4
 _POINTS_PER_GROUP = 256
 _CHECK_POINTS = 2000
-_AGREEMENT = 0.9
+_AGREEMENT = 0.98
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lookalike.index.exact import widen
 from lookalike.index.keys import shuffle_rank
-from lookalike.index.layout import flat_codes, flat_part
+from lookalike.index.layout import flat_codes
 from lookalike.index.vectors import ArrayVectors, slices
 
 _EF_CONSTRUCTION = 80
@@ -20,7 +20,7 @@ def link(index: faiss.IndexHNSW, seed: int, chunk_rows: int) -> None:
     Copies of one vector would link only to each other and trap searches. So one of them joins the graph, and the
     others hang from it in a chain.
     """
-    storage = flat_part(index)
+    storage = faiss.downcast_index(index.storage)
     vectors = flat_codes(storage).view(np.float16).copy()
     index.reset()
     index.hnsw.efConstruction = _EF_CONSTRUCTION

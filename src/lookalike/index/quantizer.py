@@ -14,7 +14,7 @@ from lookalike.index.exact import widen
 from lookalike.index.layout import flat_part, inverted_part
 from lookalike.index.vectors import slices
 
-_POINTS_PER_LIST = 32
+_POINTS_PER_LIST = 64
 _LEAST_SAMPLE = 2048
 _SMALL_SAMPLE = 32_768
 _CODE_POINTS = 16_384

@@ -103,7 +103,8 @@ class Truth:
         scores, rows = reader.search(self.vectors.astype(np.float32), k, copies=k - GATED_K)
         usable = (rows >= 0) & (rows < len(keys)) & (keys.take(rows, mode="clip") != self.keys[:, None])
         first = np.argsort(~usable, axis=1, kind="stable")[:, :_K]
-        scores, rows, usable = (np.take_along_axis(values, first, 1) for values in (scores, rows, usable))
+        kept = np.arange(len(self))[:, None], first
+        scores, rows, usable = scores[kept], rows[kept], usable[kept]
         usable &= ~np.tril(rows[:, :, None] == rows[:, None, :], -1).any(2)
 
         right = self.scores >= self.needed[:, None] - _TIE

@@ -25,7 +25,7 @@ Search = dict[str, int]
 
 _K_FACTORS = 4, 1024
 _EF_SEARCH = 12, 4096
-_FIRST_GUESS = {"nprobe": 8, "k_factor": 16, "efSearch": 24}
+_FIRST_GUESS = {"ivf": {"nprobe": 8}, "ivfpq": {"nprobe": 8, "k_factor": 8}, "hnsw": {"efSearch": 24}}
 _FEWEST_STRANGERS = 50
 _VECTORS_PER_STRANGER = 10
 _TIMED_QUERIES = 20
@@ -112,35 +112,40 @@ class _Tuner:
         self.trials: list[Trial] = []
 
     def best(self, before: Search | None) -> Trial:
-        main = "efSearch" if self._info.kind == "hnsw" else "nprobe"
-        refined = self._info.kind == "ivfpq"
-        search = before or {name: _FIRST_GUESS[name] for name in [main, *["k_factor"] * refined]}
-        reached = self._lowest(main, search)
-        if refined and not (before and reached):
-            self._balance(reached or self._highest().search)
+        """The cheapest trial that is good enough, starting from the previous version's settings if there are any."""
+        start = before or _FIRST_GUESS[self._info.kind]
+        # All settings move together at first, since any one of them may be what holds recall back.
+        if (search := self._lowest(start, *start)) and "k_factor" in search:
+            for name in start:
+                search = self._lowest(search, name) or search
+            if not before:
+                self._balance(search)
         # Where nothing reaches the target, settings that cost far more for the last few hits aren't worth it.
         enough = self._info.target if self._highest().recall >= self._info.target else self._highest().recall - 0.001
         return min((trial for trial in self.trials if trial.recall >= enough), key=lambda t: self._cost(t.search))
 
-    def _balance(self, search: Search) -> None:
+    def _balance(self, best: Search) -> None:
         """Trade lists against candidates to re-rank, for as long as that makes the search cheaper."""
-        best = self._lowest("k_factor", search)
-        if best is None:
-            return
         for name, other in ("nprobe", "k_factor"), ("k_factor", "nprobe"):
             while True:
                 more = [value for value in self._ladder(name) if value >= 1.5 * best[name]]
-                rival = self._lowest(other, best | {name: more[0]}) if more else None
+                rival = self._lowest(best | {name: more[0]}, other) if more else None
                 if rival is None or self._cost(rival) >= self._cost(best):
                     break
                 best = rival
 
-    def _lowest(self, name: str, search: Search) -> Search | None:
-        """`search` with the least `name` that reaches the target; None if raising it stops helping first."""
-        ladder = self._ladder(name)
-        start = min(int(np.searchsorted(ladder, search[name])), len(ladder) - 1)
-        step = _first_step(lambda i: self._recall(search | {name: ladder[i]}), start, len(ladder), self._info.target)
-        return None if step is None else search | {name: ladder[step]}
+    def _lowest(self, search: Search, *names: str) -> Search | None:
+        """`search` with `names` as low as reaches the target; None if raising them stops helping first."""
+        ladders = {name: self._ladder(name) for name in names}
+        places = {name: int(np.searchsorted(ladder, search[name])) for name, ladder in ladders.items()}
+        start = max(places.values())
+        steps = start + max(1, *(len(ladders[name]) - places[name] for name in names))
+
+        def at(step: int) -> Search:
+            return search | {n: int(np.take(ladders[n], places[n] + step - start, mode="clip")) for n in names}
+
+        step = _first_step(lambda step: self._recall(at(step)), start, steps, self._info.target)
+        return None if step is None else at(step)
 
     def _ladder(self, name: str) -> list[int]:
         """The values to choose from: three to each doubling."""
@@ -172,7 +177,7 @@ def _first_step(recall: Callable[[int], float], start: int, steps: int, target: 
     """The first step at which a rising `recall` reaches `target`: gallop from `start`, then bisect."""
     low, high, stride = start, start, 1
     while recall(high) < target:
-        stalled = stride > 4 and recall(high) - recall(low) < (target - recall(high)) / 50
+        stalled = stride > 4 and recall(high) - recall(low) < min(0.001, (target - recall(high)) / 4)
         if stalled or high == steps - 1:
             return None
         low, high, stride = high, min(high + min(stride, 4), steps - 1), 2 * stride
