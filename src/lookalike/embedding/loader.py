@@ -24,6 +24,8 @@ _REPORT_EVERY_S = 0.5
 
 
 class Loader:
+    jpeg_pixels: int
+
     def __init__(self, connection: Connection, shared: Shared, setup: Setup) -> None:
         self.connection, self.shared, self.setup = connection, shared, setup
         self.fetcher = Fetcher(setup.options.fetch)
@@ -93,7 +95,7 @@ class Loader:
 
     def _begin_report(self) -> None:
         self.report = Report()
-        self.jpeg_pixels: int = 0
+        self.jpeg_pixels = 0
         self.clock = time.perf_counter()
         self.due = self.clock + _REPORT_EVERY_S
 
