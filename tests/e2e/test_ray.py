@@ -277,6 +277,14 @@ def test_an_error_arrives_as_itself_and_cancels_the_rest(cluster, tmp_path):
         until(lambda: not any(map(is_running, family(hung["pid"]))), "the other task to be cancelled")
 
 
+@pytest.mark.parametrize("form", ["auto", "client"])
+def test_other_forms_of_address_join_the_cluster(cluster, tmp_path, monkeypatch, capfd, form):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    with workers_on("auto" if form == "auto" else f"ray://127.0.0.1:{cluster.client_port}", tmp_path) as workers:
+        assert list(workers.map(task(on_ray.meet), [{"name": form}])) == cluster.read("met") != []
+    assert capfd.readouterr().out == ""
+
+
 def test_a_shard_that_kills_every_worker_ends_the_run(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr("lookalike.flows.ray_workers._DEATHS", 2)
     with workers_on(cluster.address, tmp_path) as workers, pytest.raises(LookalikeError, match="Workers keep dying"):
@@ -289,8 +297,8 @@ def test_workers_run_and_retry_without_prefects_server(cluster, tmp_path, said):
     from prefect.settings import PREFECT_API_URL, get_current_settings
 
     @flow
-    def run(nowhere):
-        with workers_on(cluster.address, tmp_path) as workers:
+    def run(address, nowhere):
+        with workers_on(address, tmp_path) as workers:
             # What the driver's loopback address is to another machine: a port where nothing listens.
             settings = get_current_settings().copy_with_update({PREFECT_API_URL: nowhere})
             workers._ray.needs = replace(workers._ray.needs, prefect=settings)
@@ -298,7 +306,7 @@ def test_workers_run_and_retry_without_prefects_server(cluster, tmp_path, said):
 
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert run(f"http://127.0.0.1:{closed.getsockname()[1]}/api") == ["retried"]
+        assert run(cluster.address, f"http://127.0.0.1:{closed.getsockname()[1]}/api") == ["retried"]
     assert said.text.count("set PREFECT_API_URL") == 1
 
 

@@ -57,7 +57,7 @@ class Cluster:
 
     def __init__(self, folder, variables):
         self.folder, self.notes, self.nodes = folder, folder / "notes", []
-        self.address = f"127.0.0.1:{free_port()}"
+        self.address, self.client_port = f"127.0.0.1:{free_port()}", free_port()
         self.notes.mkdir()
         # Ray's cluster launcher exports OMP_NUM_THREADS=1.
         self._variables = os.environ | variables | offline_variables(folder) | {"OMP_NUM_THREADS": "1"}
@@ -69,6 +69,7 @@ class Cluster:
             options["gcs_address"] = self.address
         else:
             options |= {"gcs_server_port": int(self.address.split(":")[1]), "temp_dir": str(self.folder / "ray")}
+            options["ray_client_server_port"] = self.client_port
             options["_system_config"] = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
         command = [sys.executable, "-m", __name__, json.dumps(options)]
         place = Path(tempfile.mkdtemp(dir=self.folder))
@@ -111,6 +112,7 @@ def _notes():
 def _note(kind, **facts):
     import ray
 
+    print("A worker's chatter, which must not reach the driver's stdout.")
     context = ray.get_runtime_context()
     facts |= {"pid": os.getpid(), "node": context.get_node_id(), "resources": context.get_assigned_resources()}
     facts |= {"gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}
@@ -134,7 +136,6 @@ def watched_embed(shard, advance=None):
                 time.sleep(600)
 
     _note("began", rows=shard.rows)
-    print("a worker's chatter")
     tally = embed_shard(shard, halt)
     (embedder,) = pipeline._shared.values()
     loaders = [child.pid for child in psutil.Process().children() if "lookalike.embedding.loader" in child.cmdline()]
