@@ -127,11 +127,18 @@ def test_one_proxynca_step_moves_the_proxies(tune, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("augment", "dtype"), [(False, torch.float32), (False, torch.bfloat16), (True, torch.float16)], ids=str
+    ("augment", "dtype", "loss"),
+    [
+        (False, torch.float32, "contrastive"),
+        (False, torch.float32, "triplet"),
+        (False, torch.bfloat16, "proxynca"),
+        (True, torch.float16, "infonce"),
+    ],
+    ids=str,
 )
-def test_tuned_blocks_retrieve_better_once_packaged(tune, base, pictures, monkeypatch, augment, dtype):
+def test_tuned_blocks_retrieve_better_once_packaged(tune, base, pictures, monkeypatch, augment, dtype, loss):
     monkeypatch.setattr(trainer, "pick_dtype", lambda *_: dtype)
-    result, folder = tune(pictures, augment=augment, steps=60, learning_rate=3e-3)
+    result, folder = tune(pictures, augment=augment, loss=loss, steps=60, learning_rate=3e-3)
     images = [read(address) for address in pictures.table["address"].to_pylist()]
     labels, validation = (pictures.table[name].to_numpy() for name in ("label", "validation"))
     before, after = (recall_of(Encoder(each, "cpu").images(images), labels, validation) for each in (base, folder))
@@ -144,6 +151,17 @@ def test_tuned_blocks_retrieve_better_once_packaged(tune, base, pictures, monkey
     old, new = (load_file(each / "model.safetensors") for each in (base, folder))
     changed = {".".join(name.split(".")[:3]) for name in new if not np.array_equal(old[name], new[name])}
     assert changed == {"encoder.layer.1", "encoder.layer.2", "layernorm.weight", "layernorm.bias"}
+
+
+@pytest.mark.parametrize("family", ["dinov2", "dinov2_with_registers", "clip", "siglip"])
+def test_training_sees_the_vectors_that_search_does(pictures, tmp_path, family):
+    start = package(make_tiny_model(tmp_path / "plain", family=family), tmp_path / "packaged")
+    addresses = pictures.table["address"].to_pylist()[::10]
+    expected = Encoder(start, "cpu", "fp32").images([read(address) for address in addresses])
+    for augmenting in (False, True):
+        tail = blocks.Blocks(start, 2, augmenting, torch.device("cpu"), torch.float32, tmp_path / "cache")
+        for vectors in (tail.load(addresses, EmbedOptions())[1], tail.embed(np.arange(12))):
+            assert np.vecdot(vectors.numpy(), expected).min() > 0.999
 
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])

@@ -72,8 +72,8 @@ def evaluate(settings: Settings, source: Source, version: Version = None) -> Non
     print_table(rows, ["", *(f"{level} (95% interval)" for level in levels)])
     if worst := found.result.worst_labels:
         say()
-        rows = ([each.label, f"{each.recall_at_1:.3f}", each.queries, each.mistaken_for] for each in worst)
-        print_table(rows, ["worst labels", "recall@1", "queries", "mistaken for"])
+        labels = ([each.label, f"{each.recall_at_1:.3f}", each.queries, each.mistaken_for] for each in worst)
+        print_table(labels, ["worst labels", "recall@1", "queries", "mistaken for"])
     return None
 
 
@@ -98,7 +98,7 @@ def compare(
         return print_json({"gallery": found.gallery, "queries": found.queries, "models": documents})
     say(f"{found.gallery:,} catalogue images, asked with {describe_queries(found.queries)}")
     say()
-    rows = [
+    rows: list[list[object]] = [
         ["dimensions", *(each.model.dim for each in contenders)],
         ["images/s", *(f"{each.images_per_s:,.1f}" for each in contenders)],
     ]

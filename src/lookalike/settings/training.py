@@ -20,5 +20,5 @@ class TrainingSettings(ResourceSettings):
         None, description="Tune blocks on altered images, not cached tokens. On by default on a GPU."
     )
     steps: int | None = Field(None, ge=1, description="Training steps. By default they grow with the images.")
-    batch_size: int | None = Field(None, ge=4, le=1024, description="Images in a training step.")
+    batch_size: int | None = Field(None, ge=4, le=512, description="Images in a training step.")
     learning_rate: float | None = Field(None, gt=0, description="The peak learning rate.")

@@ -118,15 +118,15 @@ def _alter(job: Job, listing: Listing, gallery: pa.Table) -> tuple[pa.Table, pa.
     options, folder = job.embed_options(listing), job.scratch()
     addresses = gallery["address"].to_pylist()
     originals, copies, sources = [], [], []
-    for address, image in zip(addresses, Fetcher(options.fetch).fetch_many(addresses), strict=True):
+    for number, image in enumerate(Fetcher(options.fetch).fetch_many(addresses)):
         if not isinstance(image, Fetched):
             continue
-        source, path = keys_of(np.array([content_hash(image.data)], "S16"))[0], folder / f"{len(copies)}.jpg"
+        source, path = keys_of(np.array([content_hash(image.data)], "S16"))[0], folder / f"{number}.jpg"
         try:
             path.write_bytes(altered_copy(image.data, int(source), options.max_pixels))
         except ImageError:
             continue
-        originals.append(address)
+        originals.append(addresses[number])
         copies.append(str(path))
         sources.append(source)
     return pa.table({"source": sources, "address": originals}), pa.table({"source": sources, "address": copies})

@@ -117,7 +117,7 @@ def train_model(job: Job, lesson: Lesson, embedded: Items | None) -> "TrainingRe
     models.save(job.store, dest, result.info)
     for name, text in describe(result).items():
         log.info("  %-10s  %s", name, text)
-    if result.before and result.after["recall@1"] < result.before["recall@1"]:
+    if result.before and result.after["recall@1"] < result.before["recall@1"] - job.settings.max_rollout_loss:
         log.warning("Validation recall@1 fell. Try a lower --learning-rate or fewer --steps before a rollout.")
     return result
 

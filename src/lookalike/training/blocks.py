@@ -28,6 +28,7 @@ from lookalike.training.splitting import Rows
 
 _ACTIVATION_BYTES = 80
 """What a block keeps for the backward pass, for each number that enters it."""
+_BEFORE_MLP = {"dinov2": "norm2", "clip": "layer_norm2"}
 _DECODERS = min(os.cpu_count() or 1, 16)
 
 
@@ -43,6 +44,9 @@ class Blocks:
         self._augmenting, self._device, self._dtype, self._cache = augmenting, device, dtype, cache
         # Small batches stay in a CPU's cache.
         self._chunk = 128 if device.type == "cuda" else 8
+        if name := _BEFORE_MLP.get(self._backbone.family):
+            # Only the class token is pooled, so the last MLP, a third of the work of two blocks, skips the others.
+            self._backbone.blocks[-1].get_submodule(name).register_forward_pre_hook(lambda _, given: given[0][:, :1])
 
         side = self._preprocessing.side
         blank = torch.zeros((1, 3, side, side), dtype=torch.uint8, device=device)

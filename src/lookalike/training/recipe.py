@@ -28,7 +28,7 @@ class Defaults:
 
 DEFAULTS: dict[Inputs, Defaults] = {
     "vectors": Defaults(200_000, 128, 4, 1e-3, epochs=12, min_steps=50, max_steps=2000),
-    "tokens": Defaults(5_000, 64, 2, 2e-4, epochs=4, min_steps=50, max_steps=2000),
+    "tokens": Defaults(5_000, 64, 2, 2e-4, epochs=6, min_steps=50, max_steps=2000),
     "pixels": Defaults(50_000, 128, 4, 1e-4, epochs=22, min_steps=200, max_steps=8000),
 }
 

@@ -61,7 +61,7 @@ def _sample(rows: Rows, codes: Rows, max_images: int, random: np.random.Generato
         return rows
     ranks = _ranks(codes[rows], random.random(len(rows)))
     cap = np.searchsorted(np.bincount(ranks).cumsum(), max_images, side="right")
-    rows = rows[ranks < max(cap, FEW_IMAGES)]
+    rows = rows[ranks < max(int(cap), FEW_IMAGES)]
     sizes = np.bincount(codes[rows])
     order = random.permutation(len(sizes))
     return rows[np.isin(codes[rows], order[sizes[order].cumsum() <= max_images])]

@@ -103,8 +103,9 @@ def finetune(
     tuned = blocks.embed(seen) if blocks else frozen[seen]
     after = _recall(apply_head(matrix, tuned.numpy()), codes[seen], len(validation), settings.device)
 
-    changed = {name: weight.detach().cpu() for name, weight in blocks.weights.items()} if blocks else None
-    made = package_tuned(base, dest, name=f"{info.name}+{settings.train}", weights=changed, head=matrix)
+    changed = {key: weight.detach().cpu() for key, weight in blocks.weights.items()} if blocks else None
+    name = f"{info.name.removesuffix('+' + settings.train)}+{settings.train}"
+    made = package_tuned(base, dest, name=name, weights=changed, head=matrix)
     counts = {
         "training": len(training),
         "labels": len(centres),

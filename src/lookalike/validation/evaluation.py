@@ -89,12 +89,12 @@ def _worst_labels(ranking: Ranking, labels: pa.ChunkedArray, gallery: pa.Chunked
     usable = ranking.possible["label"] > 0
     names, codes = np.unique(labels.filter(usable).to_numpy(), return_inverse=True)
     right, firsts = ranking.right["label"][usable, 0], ranking.rows[usable, 0]
-    queries, found = np.bincount(codes), np.bincount(codes, right)
+    queries, found = np.bincount(codes).tolist(), np.bincount(codes, right).tolist()
     worst = []
-    for code in sorted(np.flatnonzero(found < queries), key=lambda code: wilson(found[code], queries[code])[1])[
+    for code in sorted(np.unique(codes[~right]).tolist(), key=lambda code: wilson(found[code], queries[code])[1])[
         :_WORST
     ]:
         instead = gallery.take(firsts[(codes == code) & ~right & (firsts >= 0)]).drop_null().to_pylist()
         rival = max(sorted(set(instead)), key=instead.count, default=None)
-        worst.append(WorstLabel(names[code], int(queries[code]), round(float(found[code] / queries[code]), 4), rival))
+        worst.append(WorstLabel(names[code], queries[code], round(found[code] / queries[code], 4), rival))
     return worst
