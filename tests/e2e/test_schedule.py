@@ -21,7 +21,7 @@ import pytest
 
 from lookalike.demo import draw_catalogue
 from tests.support.models import make_tiny_model
-from tests.support.runs import command, spawn
+from tests.support.runs import command, free_port, spawn
 from tests.support.servers import QuietHandler
 
 SECRET = "hunter2-hunter2"
@@ -131,7 +131,9 @@ def serving(arguments, tmp_path):
     """`lookalike schedule` with no server configured."""
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
     env |= {"PREFECT_HOME": str(tmp_path / "home"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
-    with running(partial(spawn, *arguments, "--server-port", 0, env=env), tmp_path / "schedule.log") as process:
+    env |= {"PREFECT_CLIENT_MAX_RETRIES": "1"}
+    start = partial(spawn, *arguments, "--server-port", free_port(), env=env, start_new_session=True)
+    with running(start, tmp_path / "schedule.log") as process:
         yield process, Api(json.loads("".join(iter(lambda: process.stdout.readline() or "}\n", "}\n")) + "}"))
 
 
@@ -161,7 +163,9 @@ def test_a_work_pool_backfills_publishes_rolls_out_alerts_and_outlives_a_killed_
             command(*site.configure(work_pool=pool, reindex_cron=EVERY_TEN_SECONDS))
             assert api.deployment("backfill")["schedules"] == []
             until(lambda: api.runs("reindex", "COMPLETED"))
+            watching = {each["id"] for each in api("/automations/filter", {}) if "roll out" not in each["name"]}
             command(*site.configure(work_pool=pool))
+            assert watching < {each["id"] for each in api("/automations/filter", {})}
             assert published(site.store) == ["live"]
             [manifest] = site.store.glob("versions/*/manifest.json")
             assert json.loads(manifest.read_text())["counts"].items() >= {"indexed": 30, "reused": 30}.items()
@@ -196,7 +200,7 @@ def test_a_work_pool_backfills_publishes_rolls_out_alerts_and_outlives_a_killed_
                 api(f"/deployments/{api.deployment(job)['id']}", method="DELETE")
 
 
-def test_with_no_server_configured_one_is_started_and_stopped(site, tmp_path):
+def test_with_no_server_configured_one_is_started_restarted_and_stopped(site, tmp_path):
     with serving(site.configure(reindex_cron=EVERY_TEN_SECONDS), tmp_path) as (process, api):
         assert urlsplit(api.url).hostname == "127.0.0.1"
         assert api("/admin/settings")["server"]["analytics_enabled"] is False
@@ -207,9 +211,26 @@ def test_with_no_server_configured_one_is_started_and_stopped(site, tmp_path):
         assert published(site.store) == ["live"]
         assert SECRET not in json.dumps(api("/deployments/filter", {}))
 
-        process.send_signal(signal.SIGTERM)
+        site.flowing.clear()
+        until(site.stalled.is_set)
+        [interrupted] = api.runs("reindex", "RUNNING")
+        os.killpg(process.pid, signal.SIGINT)
         assert process.wait(120) == 0
         assert not is_listening(api)
+
+    with serving(site.configure(), tmp_path) as (process, api):
+        assert api(f"/flow_runs/{interrupted['id']}")["state_type"] in {"CANCELLED", "CRASHED"}
+
+        site.flowing.set()
+        [server] = [
+            child for child in psutil.Process(process.pid).children() if "schedule_server" in str(child.cmdline())
+        ]
+        server.kill()
+        until(lambda: not server.is_running() and is_listening(api))
+        assert api.end_of(api.start("prune")) == "COMPLETED"
+
+        process.kill()
+        until(lambda: not is_listening(api))
 
 
 @slow
@@ -222,17 +243,10 @@ def test_after_a_power_cut_the_slot_comes_free_and_the_dead_run_is_reported(site
         time.sleep(10)  # Lets the run's first events reach the server.
     site.flowing.set()
 
-    with serving(arguments, tmp_path) as (process, api):
+    with serving(arguments, tmp_path) as (_, api):
         until(lambda: api.runs("reindex", "COMPLETED"), seconds=900)
         assert published(site.store) == ["live"]
         assert until(lambda: site.alert("Crashed"), seconds=900)["flow_run"] == dead["id"]
-
-        children = psutil.Process(process.pid).children()
-        process.kill()
-        until(lambda: not is_listening(api))
-        for child in filter(psutil.Process.is_running, children):
-            with suppress(psutil.NoSuchProcess):
-                kill_tree(child)
 
 
 @pytest.mark.parametrize(

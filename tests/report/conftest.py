@@ -35,7 +35,20 @@ def manifest():
         digest="d",
         model=ModelInfo("small", None, "a" * 16, "a" * 16, "dinov2", 8, 8, Preprocessing("crop"), False),
         index=IndexInfo(
-            "ivf", "IVF64,SQ8", "It was asked for.", 1200, 8, files, {"nprobe": 8}, trials, 9600, 9600, 0.11, "1", 12
+            "ivf",
+            "IVF64,SQ8",
+            "It was asked for.",
+            1200,
+            8,
+            files,
+            {"nprobe": 8},
+            trials,
+            9600,
+            9600,
+            0.11,
+            "1",
+            12,
+            0.97,
         ),
         counts=Counts(indexed=1200, rejected=3, embedded=15, reused=1185, added=10, changed=5, removed=7),
         gate=Gate(

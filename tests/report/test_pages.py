@@ -166,8 +166,8 @@ def test_weak_queries_are_pointed_out(manifest):
 
 
 def test_the_scatter_is_the_principal_components_of_the_finite_vectors():
-    vectors = np.random.default_rng(0).normal(size=(50, 6)) * [9, 4, 1, 1, 1, 1]
-    scatter = plot_vectors(np.vstack([vectors, np.full((1, 6), np.nan)]), [None] * 51)
+    vectors = np.random.default_rng(0).normal(size=(50, 40)) * [9, 4, *[1] * 38]
+    scatter = plot_vectors(np.vstack([vectors, np.full((1, 40), np.nan)]), [None] * 51)
 
     variances, axes = np.linalg.eigh(np.cov(vectors.T))
     [(_, points)] = scatter.groups

@@ -28,12 +28,18 @@ _ALERT = """{% set text = "%s/%s: %s. %s" % (
 
 
 def apply_automations(client: SyncPrefectClient, name: str, webhook: SecretStr | None) -> None:
-    """Replace the automations of the deployments that are tagged `name`."""
+    """Bring the automations of the deployments that are tagged `name` up to date."""
     tagged = {"prefect.resource.role": "tag", "prefect.resource.id": f"prefect.tag.{name}"}
-    automations = [_dead_runs(name, tagged), *(_alerts(name, tagged, webhook) if webhook else ())]
+    wanted = [_dead_runs(name, tagged), *(_alerts(name, tagged, webhook) if webhook else ())]
+    missing = {automation.name: automation for automation in wanted}
     owner = f"lookalike.schedule.{name}"
-    client.delete_resource_owned_automations(owner)
-    for automation in automations:
+    for old in client.read_resource_related_automations(owner):
+        # An automation that is replaced forgets the runs that it was watching, such as one that a power cut killed.
+        if (new := missing.get(old.name)) and (old.trigger, old.actions) == (new.trigger, new.actions):
+            del missing[old.name]
+        else:
+            client.delete_automation(old.id)
+    for automation in missing.values():
         client.create_automation(automation.model_copy(update={"owner_resource": owner}))
 
 

@@ -90,7 +90,7 @@ def _deployment(
         version=version("lookalike"),
         tags=[deployment_name(settings)],
         parameters=parameters,
-        schedules=[] if trigger else _schedules(f"{flow.__name__}_cron", settings),
+        schedules=[] if trigger else _schedules(f"{flow.fn.__name__}_cron", settings),
         triggers=[trigger] if trigger else [],
         concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=strategy),
     )

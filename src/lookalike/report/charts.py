@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lookalike.records.index import IndexInfo, Trial
 
 _COLOURED_GROUPS = 8
+_SUBSPACE, _ITERATIONS = 10, 6
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,14 @@ def plot_vectors(vectors: NDArray[np.floating], groups: list[str | None]) -> Sca
         return None
     centred = vectors[finite].astype(np.float64)
     centred -= centred.mean(axis=0)
-    variances, axes = np.linalg.eigh(centred @ centred.T)  # (n, n), however long the vectors are
-    if variances[-2] < 1e-9:
+    # Two components need no full decomposition: a few power iterations find a small subspace that holds them.
+    basis = np.random.default_rng(0).normal(size=(len(finite), _SUBSPACE))
+    for _ in range(_ITERATIONS):
+        basis = np.linalg.qr(centred @ (centred.T @ basis)).Q
+    axes, spread = np.linalg.svd(basis.T @ centred, full_matrices=False)[:2]
+    if spread[1] < 1e-5:
         return None
-    plane = axes[:, [-1, -2]]
+    plane = basis @ axes[:, :2]
     plane = (3 + 94 * (plane - plane.min(axis=0)) / np.ptp(plane, axis=0)).round(1)
 
     names = [groups[row] for row in finite]
@@ -75,4 +80,4 @@ def plot_vectors(vectors: NDArray[np.floating], groups: list[str | None]) -> Sca
     points: dict[str | None, list[tuple[float, float]]] = {name: [] for name, _ in largest}
     for name, (x, y) in zip(names, plane.tolist(), strict=True):
         points.setdefault(name if name in points else None, []).append((x, y))
-    return Scatter(list(points.items()), len(finite), float(variances[-2:].sum() / variances.sum()))
+    return Scatter(list(points.items()), len(finite), float((spread[:2] ** 2).sum() / (centred**2).sum()))
