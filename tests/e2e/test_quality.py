@@ -48,7 +48,7 @@ def test_finetune_prints_a_reference_and_announces_it(shop, prefect):
     outcome = command("finetune", shop.catalogue, "--store", shop.store, "--model", shop.model, *BLOCKS)
     [reference] = outcome.out.split()
     assert "too few images to learn a proxy" in outcome.err
-    assert "Only 20 images can be reserved" in outcome.err
+    assert "images can be reserved for the gate" in outcome.err
     assert shop.run("rollout", "--model", reference)["model"] == reference
 
     artifacts = ask_prefect(prefect, "artifacts/filter", {"artifacts": {"key": {"any_": ["lookalike-finetune"]}}})

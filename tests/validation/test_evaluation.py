@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 from lookalike.index.exact import nearest
 from lookalike.index.vectors import unit
@@ -29,7 +30,9 @@ def calculator(monkeypatch):
     from pytorch_metric_learning.utils.inference import CustomKNN
 
     names = ("precision_at_1", "mean_average_precision_at_r")
-    return AccuracyCalculator(names, k="max_bin_count", device="cpu", knn_func=CustomKNN(CosineSimilarity()))
+    return AccuracyCalculator(
+        names, k="max_bin_count", device=torch.device("cpu"), knn_func=CustomKNN(CosineSimilarity())
+    )
 
 
 @pytest.mark.parametrize("leave_one_out", [False, True])
