@@ -329,7 +329,7 @@ def test_settings_that_cannot_work_are_explained(shop):
     assert "local, auto, HOST:PORT or ray://HOST:PORT" in shop.reindex("--ray", "locale", status=2)
     assert "CUDA_VISIBLE_DEVICES" in shop.reindex("--ray", "local", "--device", "cuda:1", status=2)
     with mock.patch("lookalike.flows.workers.find_spec", return_value=None):
-        assert "pip install 'lookalike[ray]'" in shop.reindex("--ray", "local", status=2)
+        assert "pip install '.[ray]'" in shop.reindex("--ray", "local", status=2)
 
 
 def test_idle_gpus_are_mentioned_once(prefect, tmp_path, said):
@@ -343,5 +343,5 @@ def test_idle_gpus_are_mentioned_once(prefect, tmp_path, said):
         for _ in range(2):
             list(workers.map(task(nothing), [{}], gpu=True))
     assert [message for message in said.messages if "GPU" in message] == [
-        "Using 1 of 4 GPUs. To use them all, install 'lookalike[ray]' and add --ray local"
+        "Using 1 of 4 GPUs. To use them all, install the `ray` extra and add --ray local"
     ]

@@ -201,7 +201,7 @@ class _Round(Generic[R]):
             except RayTaskError as error:  # Prefect returns a task's own errors, so this is the worker's set-up.
                 raise LookalikeError(
                     f"A {slot} could not start its task ({_last_line(error)}). "
-                    "Install the same 'lookalike[ray]' and Python on every node."
+                    "Install the same Lookalike and Python on every node."
                 ) from error
             except RayError as error:
                 self._lose(slot, type(error).__name__)

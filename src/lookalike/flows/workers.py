@@ -32,7 +32,9 @@ class Workers:
         self.settings = settings
         self._stack = ExitStack()
         if not self.in_process and not (find_spec("prefect_ray") and find_spec("ray")):
-            raise UsageError("--ray needs Ray, which is not installed. Install it with: pip install 'lookalike[ray]'")
+            raise UsageError(
+                "--ray needs Ray, which is not installed. In Lookalike's folder, run: pip install '.[ray]'"
+            )
         if not self.in_process and settings.device.startswith("cuda:"):
             raise UsageError(
                 f"Ray gives each worker its GPU, so --device {settings.device} can't choose one. "
@@ -93,4 +95,4 @@ def _mention_idle_gpus() -> None:
     import torch
 
     if (count := torch.cuda.device_count()) > 1:
-        log.info("Using 1 of %d GPUs. To use them all, install 'lookalike[ray]' and add --ray local", count)
+        log.info("Using 1 of %d GPUs. To use them all, install the `ray` extra and add --ray local", count)
