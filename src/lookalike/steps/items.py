@@ -89,10 +89,11 @@ def _write(db: duckdb.DuckDBPyConnection, listing: Listing, folder: Path, direct
     """Write both tables and the vectors' directory in one pass. Returns the count, the stale count and the digest."""
     described = ", ".join(["id", "uri", "label", "category", *map(identifier, listing.kept)])
     # Items are put in the order of their vectors, so that any run of rows is a run of parts.
+    # The outer hash mixes the columns' bits, so that swapping two items' labels changes the sum. Should a DuckDB
+    # release hash differently, one night publishes a version that it need not have.
     batches = db.sql(f"""
-        SELECT {described}, content_hash, _place, _reason, _stale, md5_number_lower(
-            to_json(CASE WHEN _place IS NULL THEN [id, uri] ELSE [{described}, hex(content_hash)] END)::VARCHAR
-        ) AS _digest
+        SELECT {described}, content_hash, _place, _reason, _stale,
+            hash(CASE WHEN _place IS NULL THEN hash(id, uri) ELSE hash({described}, content_hash) END) AS _digest
         FROM outcomes ORDER BY _place NULLS LAST, id
     """).to_arrow_reader(_GROUP_ROWS)
     schema = pa.schema([*list(batches.schema)[:-5], ("content_hash", HASH_TYPE)])
