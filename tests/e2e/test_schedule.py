@@ -14,10 +14,10 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
 
 import psutil
 import pytest
+import urllib3
 
 from lookalike.demo import draw_catalogue
 from tests.support.models import make_tiny_model
@@ -42,9 +42,12 @@ class Api:
         self.url, self.names = scheduled["api_url"], list(scheduled["deployments"])
 
     def __call__(self, path, body=None, method=None):
-        data = None if body is None else json.dumps(body).encode()
-        with urlopen(Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)) as response:
-            return json.loads(response.read() or "null")
+        # The server answers 503 while its SQLite database is locked, and expects clients to try again.
+        retries = urllib3.Retry(8, status_forcelist=[503], allowed_methods=None, backoff_factor=0.25)
+        method = method or ("GET" if body is None else "POST")
+        response = urllib3.request(method, self.url + path, json=body, retries=retries, timeout=120)
+        assert response.status < 300, response.data
+        return json.loads(response.data or "null")
 
     def deployment(self, job):
         return self("/deployments/name/" + next(name for name in self.names if job in name.split("/")[0]))
@@ -204,8 +207,8 @@ def test_with_no_server_configured_one_is_started_restarted_and_stopped(site, tm
     with serving(site.configure(reindex_cron=EVERY_TEN_SECONDS), tmp_path) as (process, api):
         assert urlsplit(api.url).hostname == "127.0.0.1"
         assert api("/admin/settings")["server"]["analytics_enabled"] is False
-        with urlopen(Request(f"{api.url}/health", headers={"Origin": "https://elsewhere.test"})) as response:
-            assert "Access-Control-Allow-Origin" not in response.headers
+        response = urllib3.request("GET", f"{api.url}/health", headers={"Origin": "https://elsewhere.test"}, timeout=60)
+        assert response.status == 200 and "Access-Control-Allow-Origin" not in response.headers
 
         until(lambda: api.runs("reindex", "COMPLETED"))
         assert published(site.store) == ["live"]
