@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from lookalike.cli import building, demo, quality, reading, releasing
+from lookalike.cli import building, demo, quality, reading, releasing, schedule
 from lookalike.cli.output import printable, start_logging
 from lookalike.errors import LookalikeError
 from lookalike.files.locations import redact
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
 )
 for panel, commands in {
-    "Build": [demo.demo, building.reindex, building.backfill, building.rollout],
+    "Build": [demo.demo, building.reindex, building.backfill, building.rollout, schedule.schedule],
     "Improve": [quality.finetune, quality.evaluate, quality.compare, quality.duplicates],
     "Release": [releasing.versions, releasing.promote, releasing.rollback, releasing.prune],
     "Use": [reading.download, reading.search],

@@ -61,8 +61,8 @@ def backfill(settings: Settings, model: Model = None, fit: Fit = None, dry_run: 
     request = Request(model, fit, may_change_model=True, bounds=settings)
     if dry_run:
         return _print_plan(settings, request)
-    with prefect_flows(settings, request) as flows:
-        summary = flows.backfill(settings, model, fit)
+    flows = prefect_flows(settings, request)
+    summary = flows.backfill(settings, model, fit)
     if settings.json_output:
         return print_json(summary)
     unreachable = f", of which {summary.unreachable:,} could not be fetched" if summary.unreachable else ""
@@ -72,14 +72,12 @@ def backfill(settings: Settings, model: Model = None, fit: Fit = None, dry_run: 
 
 def build_and_report(settings: Settings, request: "Request") -> RunSummary:
     report = print_json if settings.json_output else print_summary
-    with prefect_flows(settings, request) as flows:
-        try:
-            summary = (flows.rollout if request.may_change_model else flows.reindex)(
-                settings, request.model, request.fit
-            )
-        except CandidateRefusedError as refusal:
-            report(refusal.summary)
-            raise
+    flows = prefect_flows(settings, request)
+    try:
+        summary = (flows.rollout if request.may_change_model else flows.reindex)(settings, request.model, request.fit)
+    except CandidateRefusedError as refusal:
+        report(refusal.summary)
+        raise
     report(summary)
     return summary
 

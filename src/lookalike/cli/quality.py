@@ -41,12 +41,12 @@ def finetune(
     """Train a model on the catalogue's labels, and print a reference that --model accepts."""
     if settings.train == "head" and settings.augment:
         raise UsageError("--augment alters images, and a head learns from stored vectors. Use --train blocks.")
-    with prefect_flows(settings) as flows:
-        try:
-            tuned = flows.finetune(settings, model, fit, rollout)
-        except CandidateRefusedError as refusal:
-            (print_json if settings.json_output else print_summary)(refusal.summary)
-            raise
+    flows = prefect_flows(settings)
+    try:
+        tuned = flows.finetune(settings, model, fit, rollout)
+    except CandidateRefusedError as refusal:
+        (print_json if settings.json_output else print_summary)(refusal.summary)
+        raise
     if settings.json_output:
         print_json({"model": tuned.model, "training": tuned.training} | (vars(tuned.rollout) if rollout else {}))
     elif rollout:

@@ -116,8 +116,8 @@ def prune(
         with Job(settings, read_only=True) as job:
             summary = pruning.prune(job, model or [])
     else:
-        with prefect_flows(settings) as flows:
-            summary = flows.prune(settings, model)
+        flows = prefect_flows(settings)
+        summary = flows.prune(settings, model)
     if settings.json_output:
         return print_json(summary)
     removed, merged = ("Would remove", "Would merge") if dry_run else ("Removed", "Merged")

@@ -1,8 +1,6 @@
 """Calling a flow from a command. Prefect is imported only here, when one is about to run."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -12,8 +10,7 @@ if TYPE_CHECKING:
     from lookalike.steps.planning import Request
 
 
-@contextmanager
-def prefect_flows(settings: Settings, request: "Request | None" = None) -> Iterator[ModuleType]:
+def prefect_flows(settings: Settings, request: "Request | None" = None) -> ModuleType:
     """`lookalike.flows`, with a server ready and Prefect's own log silenced: a command reports for itself."""
     os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
@@ -24,4 +21,4 @@ def prefect_flows(settings: Settings, request: "Request | None" = None) -> Itera
     from lookalike.flows.launching import launch
 
     launch(settings, request)
-    yield flows
+    return flows

@@ -1,6 +1,6 @@
 """Embedding ahead of need."""
 
-from prefect import flow
+from prefect import flow, get_run_logger
 
 from lookalike.flows.embedding import embed_pending, start, stop_embedding
 from lookalike.flows.workers import Workers
@@ -19,7 +19,7 @@ def backfill(settings: Settings, model: str | None = None, fit: Fit | None = Non
             tally = embed_pending(job, workers, plan.pending, settings.max_minutes)
         finally:
             stop_embedding()
-    return BackfillSummary(
+    summary = BackfillSummary(
         model=plan.model.fingerprint if plan.model else None,
         embedded=tally.embedded + plan.new_vectors,
         remaining=plan.pending.count + plan.pending.deferred - tally.settled if plan.pending else 0,
@@ -27,3 +27,5 @@ def backfill(settings: Settings, model: str | None = None, fit: Fit | None = Non
         limited_by=tally.limited_by,
         seconds=job.stopwatch.seconds,
     )
+    get_run_logger().info("Embedded %d images; %d remain.", summary.embedded, summary.remaining)
+    return summary

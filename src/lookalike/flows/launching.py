@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable
 
-from filelock import FileLock
 from prefect.settings import get_current_settings
 
 from lookalike.errors import LookalikeError
 from lookalike.flows.embedding import HEAD_START
+from lookalike.flows.schedule_server import start_lock
 from lookalike.settings import Settings
 from lookalike.steps import janitor
 from lookalike.steps.job import Job
@@ -37,13 +37,11 @@ def _start_embedded_server() -> Callable[[], None]:
     from prefect.server.api.server import SubprocessASGIServer
 
     server, home = SubprocessASGIServer(), get_current_settings().home
-    home.mkdir(parents=True, exist_ok=True)
     failures: list[Exception] = []
 
     def start() -> None:
         try:
-            # Two servers that create or migrate one database at once both fail.
-            with FileLock(home / "lookalike-start.lock"):
+            with start_lock():
                 server.start()
         except Exception as error:
             failures.append(error)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from prefect import flow
+from prefect import flow, get_run_logger
 
 from lookalike.flows.announcing import announce
 from lookalike.flows.embedding import embed_listing, embed_pending, start, stop_embedding
@@ -67,6 +67,7 @@ def _publish(job: Job, workers: Workers, plan: Plan, tally: Tally) -> RunSummary
         source = embedding.list_queries(job, plan.listing)
     require_items(items)
     if job.live and is_unchanged(job, items, source.uri):
+        get_run_logger().info("Nothing changed, so %s stays live.", job.live.version)
         return summarise(job, "unchanged", job.live, items, tally)
 
     queries = embed_listing(job, workers, source.listing, plan.model) if source.listing else None
@@ -81,6 +82,7 @@ def _publish(job: Job, workers: Workers, plan: Plan, tally: Tally) -> RunSummary
 
     summary = summarise(job, status, manifest, items, tally)
     message = f"{manifest.version} was {status}. {manifest.gate.why_refused() if status == 'refused' else ''}".strip()
+    get_run_logger().info("%s", message)
     announce(job.store, summary, message)
     if status == "refused":
         raise CandidateRefusedError(message, summary)

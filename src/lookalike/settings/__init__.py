@@ -75,14 +75,20 @@ def _read(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise UsageError(f"Can't read the settings file {path} as UTF-8 TOML: {error}") from None
     values = {key.strip().lower().replace("-", "_"): value for key, value in values.items()}
-    # Paths in the file are relative to it, so that it means the same from any working directory.
-    for key, value in values.items():
-        if isinstance(value, str) and value and "://" not in value:
-            beside = path.absolute().parent / Path(value).expanduser()
-            is_location = key in ("catalogue", "store") or (key == "queries" and value != NO_QUERIES)
-            if is_location or (key.endswith("model") and beside.is_dir()):
-                values[key] = str(beside)
-    return values
+    return {key: _anchored(key, value, path.absolute().parent) for key, value in values.items()}
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    """Paths in the file are relative to it, so that it means the same from any working directory."""
+    if isinstance(value, list):
+        return [_anchored(key, each, folder) for each in value]
+    if not isinstance(value, str) or not value or "://" in value:
+        return value
+    always = key in ("catalogue", "store") or (key == "queries" and value != NO_QUERIES)
+    if always or key == "allow" or key.endswith("model"):
+        beside = folder / Path(value).expanduser()
+        return str(beside) if always or beside.is_dir() else value
+    return value
 
 
 def _explain(problem: Any) -> str:

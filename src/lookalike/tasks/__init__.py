@@ -1,5 +1,6 @@
 """Prefect tasks: retries and resources around one call each."""
 
+import logging
 import os
 
 # Prefect reads these when it is imported. Its analytics are on by default, and its embedded server can need longer
@@ -9,3 +10,5 @@ os.environ.setdefault("PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY", "false")
 os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
 os.environ.setdefault("PREFECT_LOGGING_EXTRA_LOGGERS", "lookalike")
+if logging.getLogger("lookalike").level == logging.NOTSET:
+    logging.getLogger("lookalike").setLevel(logging.INFO)
