@@ -1,6 +1,5 @@
 """DuckDB connections that stay within a memory budget and off the network."""
 
-import os
 import re
 import uuid
 from collections.abc import Iterable
@@ -8,6 +7,8 @@ from pathlib import Path
 
 import duckdb
 import pyarrow as pa
+
+from lookalike.files.threads import usable_cores
 
 Connection = duckdb.DuckDBPyConnection
 BATCH_ROWS = 65_536
@@ -18,13 +19,12 @@ _THREAD_BYTES = 256 * 2**20
 def connect(scratch: Path, memory_bytes: int) -> Connection:
     """An empty database that spills to `scratch`."""
     scratch.mkdir(parents=True, exist_ok=True)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     db = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "memory_limit": f"{max(int(memory_bytes), _THREAD_BYTES)}B",
-            "threads": max(min(cores, int(memory_bytes) // _THREAD_BYTES), 1),
+            "threads": max(min(usable_cores(), int(memory_bytes) // _THREAD_BYTES), 1),
             "temp_directory": str(scratch / f"spill-{uuid.uuid4().hex}"),
             "python_enable_replacements": False,
         }

@@ -2,14 +2,12 @@
 
 import hashlib
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from email.utils import parsedate
 from functools import cached_property, partial
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from lookalike.errors import LookalikeError
@@ -20,6 +18,7 @@ from lookalike.files.local import read_regular
 from lookalike.files.locations import absolute, is_http, is_local, is_s3, redact
 from lookalike.files.retry import Outages, TransientError, retried
 from lookalike.files.storage import backend_for
+from lookalike.files.threads import Workers
 
 T = TypeVar("T")
 DEFAULT_MAX_BYTES = 256 * 2**20
@@ -61,7 +60,7 @@ class Fetcher:
     def __init__(self, options: FetchOptions) -> None:
         self.options = options
         self._pid = os.getpid()
-        self._workers = _Workers()
+        self._workers = Workers(_IN_FLIGHT)
         self._outages = Outages(_PATIENCE * options.timeout_s)
 
     def fetch(self, address: str) -> Fetched:
@@ -108,7 +107,7 @@ class Fetcher:
 
     def _leave_parent(self) -> None:
         if self._pid != os.getpid():  # Threads and connections don't survive a fork.
-            self._pid, self._workers = os.getpid(), _Workers()
+            self._pid, self._workers = os.getpid(), Workers(_IN_FLIGHT)
             self.__dict__.pop("_s3", None)
 
     @cached_property
@@ -133,7 +132,7 @@ class Fetcher:
         if is_s3(address) and s3.is_plain(address):
             return Fetched(self._s3.read(address, max_bytes, timeout_s, _WHOLE_TRY * timeout_s))
         # These clients offer no deadline, so a read that overruns is left behind on a thread of its own.
-        read = _Workers(idle_s=0).submit(lambda: read_within(backend_for(address).stream(address), max_bytes))
+        read = Workers(1, idle_s=0).submit(lambda: read_within(backend_for(address).stream(address), max_bytes))
         try:
             return Fetched(read.result(_WHOLE_TRY * timeout_s))
         except TimeoutError:
@@ -180,38 +179,3 @@ def _validators(response: Any) -> str | None:
 
 def _digest(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()[:32]}"
-
-
-class _Workers:
-    """Threads that come and go with the work. Unlike a ThreadPoolExecutor's, they don't hold up Ctrl-C."""
-
-    def __init__(self, idle_s: float = 5) -> None:
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
-        self._lock, self._threads, self._idle_s = threading.Lock(), 0, idle_s
-
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        with self._lock:
-            self._jobs.put((future, job))
-            if self._threads < _IN_FLIGHT:
-                self._threads += 1
-                threading.Thread(target=self._work, name="fetch", daemon=True).start()
-        return future
-
-    def _work(self) -> None:
-        while True:
-            try:
-                self._run(*self._jobs.get(timeout=self._idle_s))
-            except Empty:
-                with self._lock:
-                    if self._jobs.empty():
-                        self._threads -= 1
-                        return
-
-    @staticmethod
-    def _run(future: Future[T], job: Callable[[], T]) -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(job())
-            except BaseException as error:
-                future.set_exception(error)

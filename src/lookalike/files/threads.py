@@ -1,0 +1,56 @@
+"""How many threads a process can keep busy, and threads for calls that may never return."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores
+    return min(cores, -(-quota // period))
+
+
+class Workers:
+    """Threads that come and go with the work. Unlike a ThreadPoolExecutor's, they don't hold up Ctrl-C."""
+
+    def __init__(self, most: int, idle_s: float = 5) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+        self._lock, self._threads, self._most, self._idle_s = threading.Lock(), 0, most, idle_s
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._jobs.put((future, job))
+            if self._threads < self._most:
+                self._threads += 1
+                threading.Thread(target=self._work, name="fetch", daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._run(*self._jobs.get(timeout=self._idle_s))
+            except Empty:
+                with self._lock:
+                    if self._jobs.empty():
+                        self._threads -= 1
+                        return
+
+    @staticmethod
+    def _run(future: Future[T], job: Callable[[], T]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
