@@ -199,6 +199,8 @@ NOT_PLAIN = {
     "arithmetic": encoded(picture()).replace(b"\xff\xc0", b"\xff\xc9", 1),
     "profile": encoded(picture(), icc_profile=swapped_profile()),
     "xmp orientation": encoded(picture(), xmp=b'<x tiff:Orientation="6"/>'),
+    "32-bit orientation": encoded(picture(), exif=b"Exif\0\0MM\0*" + struct.pack(">IHHHIII", 8, 1, 0x112, 4, 1, 3, 0)),
+    "subsampled grey": encoded(picture().convert("L"), subsampling=2),
     "png": encoded(picture(), "PNG"),
     "small": encoded(picture(size=(160, 50))),
     "over the limit": encoded(picture(size=(400, 300))),
@@ -209,6 +211,12 @@ NOT_PLAIN = {
 @pytest.mark.parametrize("name", NOT_PLAIN)
 def test_what_nvjpeg_gets_wrong_stays_on_the_cpu(name):
     assert plain_jpeg_shape(NOT_PLAIN[name], 100, 100_000) is None
+
+
+@pytest.mark.parametrize(("start", "order"), [(b"II*\0", "<"), (b"MM\0*", ">")])
+def test_an_orientation_in_either_byte_order_may_go_to_the_gpu(start, order):
+    exif = b"Exif\0\0" + start + struct.pack(f"{order}IHHHIHHI", 8, 1, 0x112, 3, 1, 6, 0, 0)
+    assert plain_jpeg_shape(encoded(picture(), exif=exif), 100, 100_000) == (160, 120)
 
 
 def test_public_test_files_all_open_and_their_twins_agree(data_dir):

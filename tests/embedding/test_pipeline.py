@@ -18,7 +18,8 @@ from lookalike.embedding.options import EmbedOptions, Outcome
 from lookalike.embedding.pipeline import Embedder, close_shared, shared_embedder
 from lookalike.errors import LookalikeError, UsageError
 from lookalike.files.fetch import FetchOptions, NotAllowedError
-from tests.support.pictures import cosines, encoded, picture, write_files
+from tests.support.pictures import cosines, encoded, picture, turned, write_files
+from tests.support.servers import QuietHandler
 
 OPTIONS = EmbedOptions(device="cpu", loaders=2)
 FILES = [encoded(picture(seed)) for seed in range(40)]
@@ -97,6 +98,46 @@ def test_bad_files_cost_only_themselves(embedder, tmp_path, expected):
     }
     assert cosines(result.vectors[[0, 5, 6]], expected[[0, 5, 6]]).min() > 0.99
     assert result.vectors.any(axis=1).nonzero()[0].tolist() == [0, 3, 5, 6]
+
+
+def over_hidden(seed):
+    """A PNG whose right half is fully transparent, over colours that `seed` decides."""
+    pixels = np.array(picture().convert("RGBA"))
+    pixels[:, 80:] = np.array(picture(seed).convert("RGBA"))[:, 80:] * [1, 1, 1, 0]
+    return encoded(Image.fromarray(pixels), "PNG")
+
+
+TWINS = {
+    "eight orientations": [turned(picture(), orientation) for orientation in range(1, 9)],
+    "cmyk": [encoded(picture()), encoded(picture().convert("CMYK"))],
+    "hidden colours": [over_hidden(1), over_hidden(2)],
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_files_that_look_the_same_get_the_same_vector(embedder, tmp_path, name):
+    first, *twins, other = embedder.embed(write_files(tmp_path, [*TWINS[name], FILES[9]])).vectors
+    assert cosines(first, twins).min() > 0.999 > cosines(first, other)
+
+
+def test_one_read_in_twenty_stalls_and_every_image_is_embedded(tiny_model, tmp_path, serve, expected):
+    stalling, over = {"/0.jpg", "/20.jpg"}, threading.Event()
+
+    class Handler(QuietHandler):
+        def do_GET(self):
+            if self.path in stalling:
+                stalling.remove(self.path)
+                over.wait()
+            else:
+                super().do_GET()
+
+    write_files(tmp_path, FILES)
+    base = serve(tmp_path, Handler)
+    with Embedder(tiny_model, EmbedOptions("cpu", 1, fetch=FetchOptions(allow=(base,), timeout_s=1))) as embedder:
+        result = embedder.embed([f"{base}/{number}.jpg" for number in range(40)])
+    over.set()
+    assert (stalling, result.reasons) == (set(), {})
+    assert cosines(result.vectors, expected).min() > 0.999
 
 
 def test_known_content_is_not_decoded(embedder, tmp_path):
@@ -231,6 +272,20 @@ def test_running_out_of_gpu_memory_shrinks_the_batch(tiny_model, addresses, expe
         room[0] = 0
         with pytest.raises(LookalikeError, match="too little free memory"):
             embedder.embed(addresses)
+
+
+def test_pixels_wait_on_the_host_while_the_gpu_is_full(embedder, addresses, expected, monkeypatch):
+    move, refused = torch.Tensor.to, []
+
+    def cramped(tensor, *arguments, **options):
+        if options.get("copy"):
+            refused.append(len(tensor))
+            raise torch.OutOfMemoryError
+        return move(tensor, *arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", cramped)
+    assert cosines(embedder.embed(addresses).vectors, expected).min() > 0.999
+    assert sum(refused) == len(addresses)
 
 
 def test_single_threaded_workers_leave_other_threads_their_cores(embedder, addresses):

@@ -96,7 +96,7 @@ class Decoded(NamedTuple):
     job: Job
     rows: NDArray[np.int64]
     pixels: Tensor
-    """uint8 (n, side, side, 3), complete and on the model's device."""
+    """uint8 (n, side, side, 3), complete, and on the model's device if that had room."""
 
 
 class DecodedQueue:

@@ -74,10 +74,11 @@ class ModelStage:
 
     def _launch(self, pieces: list[Decoded]) -> Tensor:
         """float16 vectors on the CPU, valid once the device has caught up."""
-        pixels = torch.cat([piece.pixels for piece in pieces])
+        # Pieces come from other streams, which may reuse their memory: the caller holds them until the device is done.
         while True:
-            step = min(self.batch, len(pixels))
+            step = min(self.batch, sum(len(piece.rows) for piece in pieces))
             try:
+                pixels = torch.cat([piece.pixels.to(self._device) for piece in pieces])
                 return torch.cat([self._run(part) for part in pixels.split(step)]).half().to("cpu", non_blocking=True)
             except torch.OutOfMemoryError:
                 if step == 1:

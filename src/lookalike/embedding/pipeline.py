@@ -8,7 +8,6 @@ Loaders and model outlive each call, so one shard loads while the one before it 
 """
 
 import atexit
-import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
@@ -28,8 +27,9 @@ from lookalike.embedding.loader_process import LoaderDiedError, LoaderProcess
 from lookalike.embedding.model_stage import ModelStage
 from lookalike.embedding.models import folder_info
 from lookalike.embedding.options import Embedded, EmbedOptions, Outcome
-from lookalike.embedding.streams import mark, own_stream, pinned
+from lookalike.embedding.streams import own_stream, pinned, upload
 from lookalike.errors import LookalikeError
+from lookalike.files.threads import usable_cores
 
 JPEG_TRAY_BYTES = {"cuda": 32 * 2**20, "cpu": 0}
 _ORDER_ROWS = {"cuda": 512, "cpu": 128}
@@ -175,8 +175,7 @@ class Embedder:
         if not report.decoded:
             loader.resume()
             return
-        pixels = tray[: len(report.decoded)].to(self.device, non_blocking=True, copy=True)
-        mark(self.device)()
+        pixels = upload(tray[: len(report.decoded)], self.device)
         loader.resume()
         self._model.queue.put(Decoded(job, np.array(report.decoded), pixels))
 
@@ -197,16 +196,6 @@ class Embedder:
             verdict = Outcome.UNREACHABLE, f"decoder was stopped: {death}"
         job.record(Report(hashes={death.row: death.digest}, settled={death.row: verdict}))
         del order.addresses[death.row]
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores
-    return min(cores, -(-quota // period))
 
 
 _shared: dict[object, Embedder] = {}

@@ -1,4 +1,4 @@
-"""The little that the pipeline's threads need from CUDA. On a CPU, each call does nothing."""
+"""The little that the pipeline's threads need from CUDA. The same calls work on a CPU."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -27,6 +27,16 @@ def mark(device: torch.device) -> Callable[[], None]:
     event = torch.cuda.Event(blocking=True)
     event.record(torch.cuda.current_stream(device))
     return event.synchronize
+
+
+def upload(tray: Tensor, device: torch.device) -> Tensor:
+    """A finished copy on the device. While a GPU is full it stays on the host, and the model fetches it from there."""
+    try:
+        copy = tray.to(device, non_blocking=True, copy=True)
+    except torch.OutOfMemoryError:
+        return tray.clone()
+    mark(device)()
+    return copy
 
 
 @contextmanager
