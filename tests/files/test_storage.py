@@ -1,18 +1,22 @@
+import errno
 import multiprocessing
 import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lookalike.errors import UsageError
+from lookalike.errors import LookalikeError, UsageError
 from lookalike.files import storage
 from lookalike.files.backend import temporary_name
 from lookalike.files.fetch import Fetcher, FetchOptions
 from lookalike.files.locations import join
+from lookalike.store import releases
+from lookalike.store.layout import Store
 
 AWKWARD = [
     "a[1].jpg",
@@ -84,6 +88,25 @@ def test_create_never_overwrites(place):
     with pytest.raises(FileExistsError):
         storage.create_bytes(join(place, "a"), b"second")
     assert storage.read_bytes(join(place, "a")) == b"first"
+
+
+def test_without_hard_links_a_store_asks_for_a_single_writer_and_then_works(tmp_path, monkeypatch):
+    def refuse(target, source):
+        code = errno.EEXIST if target.exists() else errno.EPERM  # The order in which Linux checks.
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    store = Store(str(tmp_path / "store"))
+    with pytest.raises(LookalikeError, match="single_writer = true"):
+        store.prepare(single_writer=False)
+    store.prepare(single_writer=True)
+    releases.append(store, None, "publish", "v1", "run")
+    assert releases.latest(store).live == "v1"
+
+    (tmp_path / "up").write_bytes(b"index")
+    storage.upload(tmp_path / "up", store.at("versions", "a"), move=True)
+    storage.copy(store.at("versions", "a"), store.at("versions", "b"))
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("store/versions/*")} == dict.fromkeys("ab", b"index")
 
 
 def test_a_large_file_survives_every_kind_of_transfer(place, tmp_path):

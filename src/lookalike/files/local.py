@@ -40,13 +40,10 @@ class Local(Backend):
 
     def copy(self, source: str, target: str) -> None:
         _sync(Path(source))
-        try:
-            with _staged(Path(target)) as temporary:
-                temporary.hardlink_to(Path(source).resolve())
-        except OSError as error:
-            if error.errno not in _NO_LINKS:
-                raise
-            super().upload(Path(source), target, move=False)
+        with _staged(Path(target)) as temporary:
+            if not _link(Path(source).resolve(), temporary):
+                shutil.copyfile(source, temporary)
+                _sync(temporary)
 
     def walk(self, prefix: str, *, recursive: bool = True) -> Iterator[Entry]:
         for child in _children(prefix):
@@ -110,13 +107,33 @@ def _staged(path: Path, *, create: bool = False) -> Iterator[Path]:
     temporary = path.with_name(temporary_name())
     try:
         yield temporary
-        if create:
+        # Only a link is both whole and create-only. Without links this overwrites, as some buckets do: a store finds
+        # that out before its first run, and asks for a single writer.
+        if create and _can_link(temporary):
             path.hardlink_to(temporary)
         else:
             temporary.replace(path)
         _sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _can_link(file: Path) -> bool:
+    """Asked with a new name, because a name that is taken gives FileExistsError even where there are no links."""
+    twin = file.with_name(temporary_name())
+    linked = _link(file, twin)
+    twin.unlink(missing_ok=True)
+    return linked
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        target.hardlink_to(source)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        return False
+    return True
 
 
 def _make_folder(folder: Path) -> None:

@@ -42,7 +42,10 @@ def write_bytes(location: str, data: bytes) -> None:
 
 
 def create_bytes(location: str, data: bytes) -> None:
-    """Like `write_bytes`, but of several writers one wins and the others get FileExistsError."""
+    """Like `write_bytes`, but of several writers one wins and the others get FileExistsError.
+
+    Some S3 servers, and file systems without hard links, overwrite instead. Creating a file that exists tells which.
+    """
     backend_for(location).write(location, io.BytesIO(data), create=True)
 
 
