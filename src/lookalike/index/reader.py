@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lookalike.errors import UsageError
 from lookalike.index.exact import Neighbours, best_of, nothing
+from lookalike.index.gpu import Gpu, suits_gpu
 from lookalike.index.layout import flat_part, inverted_part, list_ids, list_sizes, map_index
 from lookalike.index.vectors import unit
 from lookalike.records.index import IndexFile, IndexInfo
@@ -20,7 +21,7 @@ GATED_K = 11
 
 
 class IndexReader:
-    """Searches with the settings saved in the files. Threads may share one on a CPU.
+    """Searches with the settings saved in the files. Threads may share one.
 
     `transient` unmaps each file after use, so that one file at most is resident. `auto` means the CPU.
     """
@@ -31,11 +32,10 @@ class IndexReader:
         self._mapped = {} if transient else {file: map_index(folder / file.name) for file in info.files}
         self._on_gpu: dict[IndexFile, faiss.Index] = {}
         if device.startswith("cuda"):
-            number = int(device.partition(":")[2] or 0)
-            self._resources = _gpu_resources(number)
+            self._gpu = Gpu(device)
             for file in info.files:
                 self._mapped[file] = self._open(file)
-                self._on_gpu[file] = _to_gpu(self._mapped[file], self._resources, number)
+                self._on_gpu[file] = self._gpu.copy(self._mapped[file])
 
     @cached_property
     def count(self) -> int:
@@ -90,7 +90,11 @@ class IndexReader:
             # Re-ranking looks at a multiple of k, so a smaller k would give worse results than the gate saw.
             asked = max(k, GATED_K)
             params = faiss.IndexRefineSearchParameters(k_factor=index.k_factor + (1 - index.k_factor) * copies / asked)
-        scores, ids = self._on_gpu.get(file, index).search(queries, asked, params=params)
+        if file in self._on_gpu and suits_gpu(index, asked):
+            with self._gpu.lock:
+                scores, ids = _search(self._on_gpu[file], queries, asked, params)
+        else:
+            scores, ids = _search(index, queries, asked, params)
         if k > GATED_K:
             _widen_until_full(index, queries, scores, ids)
         scores, ids = scores[:, :k], ids[:, :k]
@@ -113,13 +117,18 @@ class IndexReader:
         return np.array_equal(np.sort(list_ids(inverted, list_sizes(inverted))), np.arange(file.rows))
 
 
+def _search(index: faiss.Index, queries: NDArray, k: int, params: faiss.SearchParameters | None) -> Neighbours:
+    # Importing faiss.contrib.torch_utils, as pytorch-metric-learning can, swaps in a `search` that takes no `params`.
+    return getattr(index, "search_numpy", index.search)(queries, k, params=params)
+
+
 def _widen_until_full(index: faiss.Index, queries: NDArray, scores: NDArray, ids: NDArray) -> None:
     """Search harder, in place, for the queries that met fewer rows than were asked for."""
     k = ids.shape[1]
     for params in _wider_searches(index, k):
         if not (short := ids[:, min(k, index.ntotal) - 1] < 0).any():
             return
-        scores[short], ids[short] = index.search(queries[short], k, params=params)
+        scores[short], ids[short] = _search(index, queries[short], k, params)
 
 
 def _wider_searches(index: faiss.Index, k: int) -> Iterator[faiss.SearchParameters]:
@@ -133,24 +142,3 @@ def _wider_searches(index: faiss.Index, k: int) -> Iterator[faiss.SearchParamete
             if isinstance(index, faiss.IndexRefine):
                 params = faiss.IndexRefineSearchParameters(k_factor=index.k_factor, base_index_params=lists)
             yield params
-
-
-def _gpu_resources(number: int) -> object:
-    if not hasattr(faiss, "StandardGpuResources"):
-        raise UsageError("Searching on CUDA needs faiss-gpu, but faiss-cpu is installed. Swap them or use the CPU.")
-    if number >= (found := faiss.get_num_gpus()):
-        raise UsageError(f"Expected the device cuda:{number}, but FAISS finds {found} GPUs. Use the CPU.")
-    return faiss.StandardGpuResources()
-
-
-def _to_gpu(index: faiss.Index, resources: object, number: int) -> faiss.Index:
-    if isinstance(index, faiss.IndexHNSW):
-        raise UsageError("FAISS searches flat, ivf and ivfpq on CUDA, but this index is hnsw. Use the CPU.")
-    if not isinstance(index, faiss.IndexRefine):
-        return faiss.index_cpu_to_gpu(resources, number, index)
-    options = faiss.GpuClonerOptions()
-    options.useFloat16 = True  # Lookup tables for long codes fit a GPU's shared memory only in float16.
-    base = faiss.index_cpu_to_gpu(resources, number, inverted_part(index), options)
-    refined = faiss.IndexRefine(base, flat_part(index))
-    refined.k_factor = index.k_factor
-    return refined
