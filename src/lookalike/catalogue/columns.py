@@ -23,7 +23,7 @@ _ADDITIONAL = r"(additional|extra)image(link|url|path)?s?\d*"
 _PLURAL = r".*(image|img|photo|picture|url|uri|link|path|src|file)s"
 # A kept column with one of these names is published under another.
 _OURS = {"id", "uri", "address", "token", "size", "modified", "label", "category", "problem", "hash", "content_hash"}
-_OURS |= {"score", "rank", "reason", "row", "key", "vector"}
+_OURS |= {"score", "rank", "reason", "row", "key", "vector", "_place", "_reason", "_stale", "_digest"}
 
 
 @dataclass(frozen=True)

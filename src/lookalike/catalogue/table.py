@@ -48,7 +48,7 @@ def items(db: sql.Connection, columns: Columns, location: str, allow: tuple[str,
                 WHEN {unknown} THEN 'not a kind of URL that can be read'
                 WHEN name IS NULL THEN 'not found' ELSE problem END AS problem
             {published(columns)}
-        FROM items LEFT JOIN found ON name = address ORDER BY row, position
+        FROM items LEFT JOIN found ON name = address ORDER BY items.row, items.position
     """
 
 
