@@ -15,6 +15,7 @@ from lookalike.errors import LookalikeError, UsageError
 from lookalike.files import storage
 from lookalike.files.locations import absolute, is_local
 from lookalike.index.reader import IndexReader
+from lookalike.progress import log
 from lookalike.records.manifest import ITEMS_FILE, MANIFEST_FILE, MODEL_FOLDER, Manifest
 from lookalike.store import versions
 from lookalike.store.cache import cache_folder
@@ -83,7 +84,13 @@ class Searcher:
         for name, file in manifest.files.items():
             if not name.endswith(".html") and name.count("/") == 0 and (folder / name).stat().st_size != file.bytes:
                 raise LookalikeError(f"{folder / name} is damaged: expected {file.bytes:,} bytes. Download it again.")
-        self.index = IndexReader(folder, manifest.index, device)
+        try:
+            self.index = IndexReader(folder, manifest.index, device)
+        except (
+            UsageError
+        ) as error:  # One settings file names the device for embedding too, and the results are the same.
+            self.index = IndexReader(folder, manifest.index)
+            log.warning("Searching on the CPU. %s", error)
         self.table = ItemTable(folder / ITEMS_FILE)
 
     @cached_property
@@ -95,6 +102,10 @@ class Searcher:
     def encoder(self) -> "Encoder":
         if self.manifest.model is None:
             raise UsageError("This index was built from supplied vectors and has no model. Search by vector or by id.")
+        if not (self.folder / MODEL_FOLDER).is_dir():
+            raise LookalikeError(
+                f"{self.manifest.version} has been removed since it was opened. Open the source again."
+            )
         from lookalike.embedding.encoder import Encoder
 
         return Encoder(self.folder / MODEL_FOLDER, self._device)

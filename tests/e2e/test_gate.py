@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import faiss
@@ -183,5 +184,43 @@ def test_the_store_remembers_its_queries_and_misses_them(shop):
     assert shop.reindex()["queries"]["kind"] == "held-out"
     shop.queries.unlink()
     shop.add(1, seed=2)
-    refused(shop, "label-recall: Label recall")
-    assert shop.reindex("--queries", "none")["queries"]["kind"] == "catalogue-sample"
+    refused(shop, "label-recall: The live version's queries")
+    assert shop.reindex("--accept", "label-recall")["queries"]["kind"] == "catalogue-sample"
+    shuffle_labels(shop)
+    refused(shop, "label-recall: Label recall@1")
+
+
+def test_a_trial_with_other_queries_does_not_change_the_nightly(shop, tmp_path):
+    shop.reindex("--queries", shop.queries)
+    (tmp_path / "unlabelled").mkdir()
+    (tmp_path / "unlabelled" / "a.png").write_bytes(picture(1))
+    refused(shop, "label-recall", "--queries", tmp_path / "unlabelled")
+    assert shop.reindex()["status"] == "unchanged"
+
+
+def test_a_folder_and_a_table_can_each_be_the_others_queries(shop, tmp_path):
+    of_table = shop.reindex("--queries", shop.folder / "queries")
+    arguments = ("--store", tmp_path / "other", "--labels", "folder", "--queries", shop.queries, "--model", shop.model)
+    for path in list((shop.folder / "queries").iterdir()):
+        shop.queries.write_text(shop.queries.read_text().replace(f"queries/{path.name}/", f"queries/x{path.name}/"))
+        path.rename(path.with_name(f"x{path.name}"))
+    of_folder = command("reindex", shop.folder / "images", *arguments, "--json").json
+    assert of_table["queries"]["used"] == of_folder["queries"]["used"] == 12
+    assert of_table["metrics"]["label"] == of_folder["metrics"]["label"]
+
+
+@pytest.mark.parametrize("fault", ["shuffled", "dropped"])
+def test_a_rollout_cannot_carry_bad_labels_past_the_gate(shop, tmp_path, fault):
+    shop.reindex()
+    shuffle_labels(shop) if fault == "shuffled" else shop.write([{"uri": row["uri"]} for row in shop.rows()])
+    run = shop.run("rollout", "--model", make_tiny_model(tmp_path / "other", seed=1), "--accept", "rollout", status=3)
+    assert any(rule.startswith("label-recall") for rule in refusing(run))
+
+
+def test_a_listing_that_drops_to_nothing_is_refused(shop, tmp_path):
+    live = shop.reindex()["version"]
+    (tmp_path / "empty").mkdir()
+    empty = command("reindex", tmp_path / "empty", "--store", shop.store, "--json", status=3)
+    shutil.rmtree(shop.folder / "images")
+    assert refusing(empty.json) == refusing(shop.reindex(status=3)) == ["coverage: Live items that vanished"]
+    assert shop.live() == live

@@ -233,3 +233,24 @@ def test_a_run_survives_a_prune_that_compacts_its_parts(shop, monkeypatch):
     shop.add(2, seed=2)
     run = shop.reindex()
     assert (run["status"], run["embedded"], run["indexed"]) == ("published", 2, 63)
+
+
+def test_a_staged_rollout_can_be_promoted_after_its_baseline_is_pruned(shop, tmp_path):
+    first = night(shop, 1)
+    staged = shop.run("rollout", "--model", twin_of(shop, tmp_path / "twin"), "--stage", "--accept", "coverage,rollout")
+    night(shop, 2)
+    assert command("prune", shop.store, "--keep", 1, "--grace-days", 0, "--json").json["versions"] == [first]
+    before = Path(staged["report"]).with_name("manifest.json").read_text()
+    command("promote", shop.store, staged["version"])
+    assert Path(staged["report"]).with_name("manifest.json").read_text() == before
+
+
+def test_the_night_after_a_rollout_is_measured_as_the_rollout_left_it(big_shop):
+    big_shop.reindex()
+    big_shop.run("finetune", "--train", "head", "--dim", 4, "--rollout", "--accept", "rollout")
+    big_shop.add(1)
+    compared = [each for each in big_shop.reindex()["findings"] if each["check"] == "label-recall"]
+    assert [float(each["value"]) for each in compared] == pytest.approx(
+        [float(each["live"]) for each in compared], abs=0.02
+    )
+    assert len(compared) == 3

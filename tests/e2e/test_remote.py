@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import lookalike
-from tests.support.runs import command, picture
+from tests.support.runs import command, picture, refusing
 from tests.support.servers import QuietHandler
 
 
@@ -84,6 +84,8 @@ def site(shop, serve):
         [row | {"id": row["uri"], "uri": f"{base}/{row['uri']}?X-Amz-Signature=s3cret{key}"} for row in rows]
     )
     Site.sign(1)
+    for name in Site.names:  # A time within the last second is not trusted as a change token.
+        os.utime(shop.folder / name, (0, 10**9))
     return Site
 
 
@@ -118,6 +120,11 @@ def test_a_failed_fetch_keeps_the_earlier_vector_unless_the_image_is_gone(shop, 
     assert (run["embedded"], run["stale"], run["removed"]) == (1, 1, 1)
     assert shop.rejected().keys() == {site.names[1]}
     assert {site.names[0], site.names[2]} <= shop.items().keys()
+
+    site.answers[site.names[1]] = 403
+    assert shop.reindex(*site.allow)["status"] == "unchanged"
+    site.answers |= dict.fromkeys(site.names, 403)
+    assert refusing(shop.reindex(*site.allow, status=3)) == ["coverage: Images that could not be fetched"]
 
 
 def test_a_store_works_on_any_fsspec_file_system(shop, tmp_path):

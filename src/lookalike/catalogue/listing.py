@@ -16,6 +16,10 @@ from lookalike.files.locations import absolute, is_http, is_local, redact
 from lookalike.settings.catalogue import CatalogueSettings
 
 
+class EmptyCatalogueError(LookalikeError):
+    """The listing is whole, and has no item."""
+
+
 @dataclass(frozen=True)
 class Listing:
     """`path` has a row per item: id (unique), uri, address, token, size, modified, label, category, problem, `kept`.
@@ -57,7 +61,7 @@ def list_catalogue(
         raise LookalikeError(redact(f"Can't list {location} in full: {why}")) from error
     if not listing.count:
         others = f", only {listing.skipped:,} other files" if listing.skipped else ""
-        raise LookalikeError(f"Expected images in {redact(location)}, but found none{others}. Check the location.")
+        raise EmptyCatalogueError(f"Expected images in {redact(location)}, but found none{others}. Check the location.")
     return listing
 
 

@@ -72,8 +72,8 @@ def backfill(settings: Settings, model: Model = None, fit: Fit = None, dry_run: 
 
 def build_and_report(settings: Settings, request: "Request") -> RunSummary:
     report = print_json if settings.json_output else print_summary
-    flows = prefect_flows(settings, request)
     try:
+        flows = prefect_flows(settings, request)
         summary = (flows.rollout if request.may_change_model else flows.reindex)(settings, request.model, request.fit)
     except CandidateRefusedError as refusal:
         report(refusal.summary)

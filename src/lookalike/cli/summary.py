@@ -18,6 +18,8 @@ _HEADLINES = {
 
 
 def print_summary(run: RunSummary) -> None:
+    if run.version is None:
+        return
     say(_HEADLINES[run.status].format(run.version))
     items = f"{run.indexed:,} indexed: {run.embedded:,} embedded, {run.reused:,} reused; "
     items += f"{run.removed:,} removed, {run.rejected:,} rejected"

@@ -25,11 +25,13 @@ _TEXT_BATCH = 64
 class Encoder:
     """Each side of the model is loaded when it is first used."""
 
-    def __init__(self, folder: Path, device: str = "auto", precision: Precision = "auto") -> None:
+    def __init__(
+        self, folder: Path, device: str = "auto", precision: Precision = "auto", max_pixels: int = DEFAULT_MAX_PIXELS
+    ) -> None:
         self.folder = Path(folder)
         self.info = folder_info(self.folder)
         self.device = pick_device(device)
-        self._precision = precision
+        self._precision, self._max_pixels = precision, max_pixels
         self._head = load_head(self.folder)
 
     def pixels(self, image: bytes | Image.Image) -> torch.Tensor:
@@ -37,7 +39,7 @@ class Encoder:
         if isinstance(image, Image.Image):
             square = fit_image(as_seen(image), self.info.preprocessing)
         else:
-            square = model_input(image, self.info.preprocessing, DEFAULT_MAX_PIXELS)
+            square = model_input(image, self.info.preprocessing, self._max_pixels)
         return torch.from_numpy(np.array(square)).permute(2, 0, 1)
 
     def images(self, images: Sequence[bytes | Image.Image]) -> NDArray[np.float32]:

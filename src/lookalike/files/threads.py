@@ -2,13 +2,15 @@
 
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def usable_cores() -> int:
@@ -54,3 +56,15 @@ class Workers:
                 future.set_result(job())
             except BaseException as error:
                 future.set_exception(error)
+
+
+def read_ahead(read: Callable[[T], R], inputs: Iterable[T], depth: int) -> Iterator[R]:
+    """`map` on threads, holding at most `depth` results that the caller has not taken."""
+    with ThreadPoolExecutor(depth) as pool:
+        window: deque[Future[R]] = deque()
+        for each in inputs:
+            window.append(pool.submit(read, each))
+            if len(window) >= depth:
+                yield window.popleft().result()
+        while window:
+            yield window.popleft().result()

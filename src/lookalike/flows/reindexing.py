@@ -13,13 +13,15 @@ from lookalike.records.index import IndexInfo
 from lookalike.records.model import Fit
 from lookalike.records.summary import CandidateRefusedError, RunSummary
 from lookalike.settings import Settings
-from lookalike.steps.candidate import Candidate, changes_model, is_unchanged, require_items
+from lookalike.steps.candidate import Candidate, changes_model, is_unchanged
+from lookalike.steps.emptiness import require_items
 from lookalike.steps.gating import Seen
 from lookalike.steps.items import Items
 from lookalike.steps.job import Job
 from lookalike.steps.planning import Plan, QuerySource, Request
 from lookalike.steps.publishing import summarise
 from lookalike.steps.shards import Tally
+from lookalike.store.layout import Store
 from lookalike.store.parts import PartGoneError
 from lookalike.store.releases import LostRaceError
 from lookalike.tasks import embedding, indexing
@@ -52,6 +54,9 @@ def _run(settings: Settings, request: Request) -> RunSummary:
                     tally = embed_pending(job, workers, plan.pending) + Tally(plan.new_vectors)
                     earlier, tally = earlier + replace(tally, failures=()), earlier + tally
                     return _publish(job, workers, plan, tally)
+            except CandidateRefusedError as refusal:
+                announce(Store(settings.location("store")), refusal.summary, str(refusal))
+                raise
             except (LostRaceError, PartGoneError) as error:
                 allowed[type(error)] -= 1
                 if not allowed[type(error)]:
@@ -65,7 +70,7 @@ def _publish(job: Job, workers: Workers, plan: Plan, tally: Tally) -> RunSummary
     with job.stopwatch("plan"):
         items = embedding.collect_items(job, plan.listing, plan.model, tally)
         source = embedding.list_queries(job, plan.listing)
-    require_items(items)
+    require_items(job, items)
     if job.live and is_unchanged(job, items, source.uri):
         get_run_logger().info("Nothing changed, so %s stays live.", job.live.version)
         return summarise(job, "unchanged", job.live, items, tally)
@@ -75,17 +80,17 @@ def _publish(job: Job, workers: Workers, plan: Plan, tally: Tally) -> RunSummary
     stop_embedding()
     candidate = _build(job, workers, items)
     with job.stopwatch("gate"):
-        verdict = indexing.judge(job, candidate, queries, source.uri, old)
+        verdict = indexing.judge(job, candidate, queries, source, old)
     with job.stopwatch("publish"):
         manifest = indexing.describe(job, candidate, verdict, tally, source.uri, old)
         status = indexing.release(job, candidate, manifest)
 
     summary = summarise(job, status, manifest, items, tally)
     message = f"{manifest.version} was {status}. {manifest.gate.why_refused() if status == 'refused' else ''}".strip()
-    get_run_logger().info("%s", message)
-    announce(job.store, summary, message)
     if status == "refused":
         raise CandidateRefusedError(message, summary)
+    get_run_logger().info("%s", message)
+    announce(job.store, summary, message)
     return summary
 
 

@@ -46,6 +46,18 @@ class QueryInfo:
 
 
 @dataclass(frozen=True)
+class Yardstick:
+    """Label recall measured as a nightly run measures it, for the next one to compare with.
+
+    A rollout's metrics won't do: they come from exact search, on the queries and results that suit both models.
+    """
+
+    kind: QueryKind
+    used: int
+    recall: dict[str, float]
+
+
+@dataclass(frozen=True)
 class Gate:
     findings: list[Finding]
     metrics: Metrics
@@ -53,6 +65,7 @@ class Gate:
     """The live version's. In a rollout, the live model's on this candidate's gallery and queries."""
     queries: QueryInfo | None
     accepted: list[CheckName] = field(default_factory=list)
+    yardstick: Yardstick | None = None
 
     @property
     def refusals(self) -> list[Finding]:
@@ -104,6 +117,10 @@ class Manifest:
     gate: Gate
     seconds: dict[str, float]
     files: dict[str, FileInfo]
+    kept: list[str] = field(default_factory=list)
+    """The catalogue's other columns in `items.parquet`."""
+    baseline_model: str | None = None
+    """The baseline's fingerprint, which outlives the baseline itself."""
 
     @property
     def fingerprint(self) -> str | None:

@@ -12,28 +12,29 @@ RunStatus = Literal["published", "staged", "refused", "unchanged"]
 @dataclass(frozen=True)
 class RunSummary:
     status: RunStatus
-    version: str
+    version: str | None
+    """None where the catalogue was empty, so that there was no candidate."""
     model: str | None
     """The fingerprint, which `--model` and `--expect-model` accept."""
     model_name: str | None
-    index: str
-    index_why: str
-    indexed: int
-    embedded: int
-    reused: int
-    removed: int
-    rejected: int
-    stale: int
+    index: str | None = None
+    index_why: str | None = None
+    indexed: int = 0
+    embedded: int = 0
+    reused: int = 0
+    removed: int = 0
+    rejected: int = 0
+    stale: int = 0
     """Items that could not be fetched, and keep their earlier vector."""
-    skipped: int
+    skipped: int = 0
     """Files that are not images."""
-    metrics: Metrics
-    live_metrics: Metrics
-    queries: QueryInfo | None
-    findings: list[Finding]
-    accepted: list[str]
-    report: str
-    limited_by: str | None
+    metrics: Metrics = field(default_factory=dict)
+    live_metrics: Metrics = field(default_factory=dict)
+    queries: QueryInfo | None = None
+    findings: list[Finding] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
+    report: str | None = None
+    limited_by: str | None = None
     """What embedding waited for most: `reading`, `decoding` or `model`."""
     seconds: dict[str, float] = field(default_factory=dict)
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lookalike.embedding.images import content_hash
 from lookalike.files import storage
 from lookalike.files.fetch import Fetched, Fetcher
-from lookalike.records.manifest import QueryInfo, QueryKind
+from lookalike.records.manifest import QueryInfo, QueryKind, Yardstick
 from lookalike.records.model import TRAINED_ON_FILE, ModelInfo
 from lookalike.steps.items import Items
 from lookalike.steps.job import Job
@@ -51,6 +51,10 @@ class Answers:
         first = self.rankings[0]
         return next((level for level in first.right if first.used(level)), next(iter(first.right)))
 
+    def yardstick(self) -> Yardstick | None:
+        recall = self.rankings[0].metrics().get("label")
+        return Yardstick(self.kind, self.rankings[0].used("label"), recall) if recall else None
+
     def info(self) -> QueryInfo:
         used = self.rankings[0].used(self.level)
         return QueryInfo(self.kind, used, len(self.rows) - used, self.trained_on)
@@ -84,7 +88,9 @@ def _ask_labelled(job: Job, views: Sequence[View]) -> Answers | None:
         for view, origin, own in zip(views, origins, rows_by_view, strict=True)
     ]
     rows = rows_by_view[0]
-    rankings = rank(sides, keys[rows], _classes(table.take(rows)), None if held_out else job.settings.near_copy)
+    # A tuned model puts different shots of one product very close on purpose, so it can't tell what is a copy.
+    by_bytes_only = held_out or all(len(_trained_on(job, [view])) for view in views)
+    rankings = rank(sides, keys[rows], _classes(table.take(rows)), None if by_bytes_only else job.settings.near_copy)
     return Answers("held-out" if held_out else "catalogue-sample", origins[0], rows, rankings, trained_on)
 
 

@@ -4,18 +4,16 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
-from lookalike.errors import LookalikeError
 from lookalike.files import storage
 from lookalike.files.locations import join
 from lookalike.index import build as index
 from lookalike.index.choice import is_current
 from lookalike.records.index import IndexInfo
-from lookalike.records.manifest import MODEL_FOLDER, REJECTED_FILE
+from lookalike.records.manifest import MODEL_FOLDER
 from lookalike.steps.items import Items
 from lookalike.steps.job import Job
 from lookalike.store import models, versions
+from lookalike.validation.coverage import too_stale
 
 
 @dataclass(frozen=True)
@@ -43,18 +41,10 @@ def is_unchanged(job: Job, items: Items, queries_uri: str | None) -> bool:
     return (
         live is not None
         and not changes_model(job, items)
+        and not too_stale(items.stale, items.listing.count, job.settings)
         and (live.digest, live.queries, live.sample) == (items.digest, queries_uri, job.settings.sample)
         and is_current(live.index, job.settings)
     )
-
-
-def require_items(items: Items) -> None:
-    if not items.count:
-        first = next(pq.ParquetFile(items.folder / REJECTED_FILE).iter_batches(1)).to_pylist()[0]
-        raise LookalikeError(
-            f"All {items.rejected:,} items were rejected, so there is nothing to index. "
-            f"The first is {first['id']}: {first['reason']}."
-        )
 
 
 def train_index(job: Job, items: Items, short: IndexInfo | None) -> index.Build:

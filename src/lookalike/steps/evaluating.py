@@ -78,7 +78,8 @@ def evaluate_version(settings: Settings, source: str, version: str | None) -> Ve
         rows = stable_sample(keys, settings.sample_queries, np.flatnonzero(labelled & ~seen))
         asked = Encoded(items.select(LEVELS).take(rows), keys[rows], searcher.index.reconstruct(rows))
     side = Side(searcher.index.search, keys, classes_of(items.select(LEVELS)), asked.vectors)
-    [result] = evaluate([side], asked.keys, classes_of(asked.table), None if location else settings.near_copy)
+    near_copy = None if location or len(trained) else settings.near_copy  # As at the gate.
+    [result] = evaluate([side], asked.keys, classes_of(asked.table), near_copy)
     queries = count_queries("held-out" if location else "catalogue-sample", result, asked, int(seen.sum()))
     return VersionEvaluation(manifest.version, manifest.fingerprint, manifest.gate.metrics["index"], queries, result)
 

@@ -59,10 +59,12 @@ def plan_lesson(job: Job, model: str | None, fit: Fit | None) -> Lesson:
         raise UsageError("Fine-tuning needs labels, and no image has one. Add a `label` column, or --labels folder.")
     job.prepare_store()
     source = list_queries(job, listing)
-    if source.uri and not source.listing:
+    if source.lost:
         raise LookalikeError(
             f"Unread queries can't be kept out of training. Give --queries, or --queries {NO_QUERIES}."
         )
+    if source.uri:  # Nothing is reserved then, so the rollout needs these queries.
+        job.store.remember_queries(source.uri)
     base = choose_model(job, model, fit)
     if settings.dim and settings.dim > base.dim:
         raise UsageError(f"Expected --dim to be at most the {base.dim} that {base.name} gives, found {settings.dim}.")

@@ -2,20 +2,17 @@
 
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-from lookalike.files import storage
-from lookalike.files.locations import join
 from lookalike.index.build import held_out_recall
 from lookalike.index.exact import exact_search
 from lookalike.index.reader import IndexReader
 from lookalike.progress import log
-from lookalike.records.manifest import ITEMS_FILE, MODEL_FOLDER, REJECTED_FILE, Finding, Gate, Manifest
+from lookalike.records.manifest import MODEL_FOLDER, Finding, Gate
 from lookalike.steps.asking import Answers, View, ask, fetch_unchanged, stable_sample
 from lookalike.steps.candidate import Candidate
 from lookalike.steps.items import Items
 from lookalike.steps.job import Job
-from lookalike.store import versions
+from lookalike.steps.planning import QuerySource
 from lookalike.validation import coverage, integrity, recall
 
 _CHECKED_VECTORS = 64
@@ -37,57 +34,52 @@ class Verdict:
     answers: Answers | None
 
 
-def judge(job: Job, candidate: Candidate, queries: Items | None, queries_uri: str | None, old: Seen | None) -> Verdict:
+def judge(job: Job, candidate: Candidate, queries: Items | None, source: QuerySource, old: Seen | None) -> Verdict:
     """`old` is what the live model sees, and makes this a rollout."""
     settings, items = job.settings, candidate.items
-    # A sample and a full catalogue differ by design, so neither is the other's yardstick.
+    # A sample and a full catalogue differ by design, so neither is measured against the other.
     live = job.live if job.live and job.live.sample == settings.sample else None
+    live_metrics = live.gate.metrics if live else {}
     index = IndexReader(candidate.folder, candidate.index, transient=True)
     with job.connect() as db:
-        changes = coverage.compare(db, candidate.folder, _live_tables(job, live) if live else None)
+        changes = coverage.compare(db, candidate.folder, job.live_tables if live else None)
         counts = integrity.check_counts(db, candidate.folder, index, items.listing.count)
-    findings = [*coverage.check_coverage(changes, settings), counts]
+    findings = [*coverage.check_coverage(changes, items.stale, settings), counts]
     if not counts.passed:  # Nothing more can be measured on rows that don't line up.
-        return Verdict(Gate(findings, {}, live.gate.metrics if live else {}, None), changes, None)
+        return Verdict(Gate(findings, {}, live_metrics, None), changes, None)
 
     findings += _check_vectors(job, candidate, index)
     index_recall = held_out_recall(index, candidate.state)
     findings.append(recall.check_index_recall(index_recall, settings.min_index_recall, live))
 
-    views = [View(items, queries, index.search)]
-    if old:  # Exact search on both sides, so that only the models differ.
-        views = [_exact_view(job, seen) for seen in (Seen(items, queries), old)]
-    answers = ask(job, views) if queries or not queries_uri or old else None
-    ranking = answers.rankings[0] if answers else None
-    if queries and not (answers and answers.info().used):
+    answers = ask(job, [View(items, queries, index.search)])
+    yardstick = answers.yardstick() if answers else None
+    if queries and not yardstick:
         log.warning("No held-out query has a label that the catalogue has too, so label recall was not measured.")
-    findings += recall.check_label_floor(ranking, settings)
-    live_metrics = live.gate.metrics if live else {}
-    if old:
-        before = answers.rankings[1] if answers else None
-        findings += recall.check_rollout(ranking, before, answers.level if answers else "label", settings)
-        live_metrics = before.metrics() if before else {}
-    elif live:
-        findings += recall.check_label_drop(ranking, answers.kind if answers else None, queries_uri, live, settings)
+    findings += recall.check_label_floor(answers.rankings[0] if answers else None, settings)
+    if live and source.lost:
+        findings.append(recall.queries_lost(source.lost))
+    elif live and live.gate.yardstick:
+        # This is about the catalogue, so in a rollout too it is the live model that is asked.
+        asked = ask(job, [_exact_view(job, old)]) if old else answers
+        now = asked.yardstick() if asked else None
+        findings += recall.check_label_drop(now, live.gate.yardstick, source.uri == live.queries, settings)
+    if old:  # Exact search on both sides, so that only the models differ.
+        answers = ask(job, [_exact_view(job, seen) for seen in (Seen(items, queries), old)])
+        rankings = answers.rankings if answers else None
+        findings += recall.check_rollout(rankings, answers.level if answers else "label", settings)
+        live_metrics = rankings[1].metrics() if rankings else {}
     findings.append(recall.check_hold(bool(job.release and job.release.held)))
 
-    metrics = {"index": {"recall@10": round(index_recall, 4)}} | (ranking.metrics() if ranking else {})
+    metrics = {"index": {"recall@10": round(index_recall, 4)}} | (answers.rankings[0].metrics() if answers else {})
     accepted = sorted({each.check for each in findings if not each.passed and each.check in settings.accept})
-    return Verdict(
-        Gate(findings, metrics, live_metrics, answers.info() if answers else None, accepted), changes, answers
-    )
+    gate = Gate(findings, metrics, live_metrics, answers.info() if answers else None, accepted, yardstick)
+    return Verdict(gate, changes, answers)
 
 
 def _exact_view(job: Job, seen: Seen) -> View:
     search = partial(exact_search, device=job.settings.device)
     return View(seen.items, seen.queries, lambda queries, k: search(queries, seen.items.vectors, k))
-
-
-def _live_tables(job: Job, live: Manifest) -> Path:
-    folder = job.scratch()
-    for name in (ITEMS_FILE, REJECTED_FILE):
-        storage.copy(join(versions.folder_of(job.store, live.version), name), str(folder / name))
-    return folder
 
 
 def _check_vectors(job: Job, candidate: Candidate, index: IndexReader) -> list[Finding]:
@@ -98,6 +90,8 @@ def _check_vectors(job: Job, candidate: Candidate, index: IndexReader) -> list[F
         from lookalike.embedding.encoder import Encoder
 
         images = dict(fetch_unchanged(job, items, rows[:_FRESH_IMAGES]))
-        encoder = Encoder(candidate.folder / MODEL_FOLDER, job.settings.device)
+        encoder = Encoder(
+            candidate.folder / MODEL_FOLDER, job.settings.device, max_pixels=job.embed_options().max_pixels
+        )
         findings.append(integrity.check_fresh(index, list(images), encoder.images(list(images.values()))))
     return findings

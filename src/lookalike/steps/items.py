@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from lookalike.catalogue.listing import Listing
-from lookalike.catalogue.sql import identifier
+from lookalike.catalogue.sql import identifier, parquet
 from lookalike.files import storage
 from lookalike.records.manifest import ITEMS_FILE, REJECTED_FILE
 from lookalike.records.model import ModelInfo
@@ -26,7 +26,8 @@ from lookalike.store.parts import PartGoneError
 
 _GROUP_ROWS = 65536
 
-# A failed fetch leaves an item its earlier vector, unless the source says that the image is gone.
+# A failed fetch leaves a live item its earlier vector, unless the source says that the image is gone. One that is not
+# live gets none, or an outage would bring back images that were taken down.
 _IMAGE_OUTCOMES = """
     SELECT listed.*, sources.hash AS content_hash,
         CASE WHEN listed.problem IS NULL AND (
@@ -76,7 +77,11 @@ def collect_items(job: Job, listing: Listing, model: ModelInfo | None, tally: Ta
     folder, directory = job.scratch(), job.scratch() / "directory.npy"
     with open_ledger(job, listing, model) as (db, names):
         failed = [pq.read_table(pa.BufferReader(storage.read_bytes(at))) for at in (tally or Tally()).failures]
-        db.register("failed", pa.concat_tables([FAILURE_SCHEMA.empty_table(), *failed]))
+        db.register("failures", pa.concat_tables([FAILURE_SCHEMA.empty_table(), *failed]))
+        live = parquet([job.live_tables / ITEMS_FILE]) if job.live and failed else "(FROM failures LIMIT 0)"
+        db.execute(
+            f"CREATE TABLE failed AS FROM failures SELECT uri, reason, gone OR uri NOT IN (FROM {live} SELECT uri) gone"
+        )
         db.execute("CREATE VIEW outcomes AS" + (_IMAGE_OUTCOMES if model else _SUPPLIED_OUTCOMES))
         count, stale, digest = _write(db, listing, folder, directory)
     dim = model.dim if model else listing.dim or 0

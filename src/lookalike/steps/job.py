@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 from uuid import uuid4
@@ -14,7 +15,9 @@ from lookalike.catalogue.listing import Listing
 from lookalike.embedding.options import EmbedOptions
 from lookalike.files import storage
 from lookalike.files.fetch import FetchOptions
+from lookalike.files.locations import join
 from lookalike.progress import Stopwatch
+from lookalike.records.manifest import ITEMS_FILE, REJECTED_FILE
 from lookalike.settings import Settings
 from lookalike.steps import janitor
 from lookalike.store import releases, versions
@@ -50,6 +53,15 @@ class Job:
     def scratch(self) -> Path:
         """A new, empty local folder that lasts as long as the job."""
         return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    @cached_property
+    def live_tables(self) -> Path:
+        """A local folder with the live version's items and rejections."""
+        assert self.live is not None
+        folder = self.scratch()
+        for name in (ITEMS_FILE, REJECTED_FILE):
+            storage.copy(join(versions.folder_of(self.store, self.live.version), name), str(folder / name))
+        return folder
 
     def connect(self) -> duckdb.DuckDBPyConnection:
         return sql.connect(self.scratch(), self.sql_memory_bytes)

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from lookalike.catalogue.listing import Listing, list_catalogue
+from lookalike.catalogue.readers import is_table_name
 from lookalike.errors import UsageError
 from lookalike.files.locations import absolute, redact
 from lookalike.progress import log
@@ -90,13 +91,23 @@ def list_items(job: Job, location: str, settings: CatalogueSettings | None = Non
 
 
 def list_query_items(job: Job, location: str) -> Listing:
-    """Queries are read with the catalogue's column options where they have those columns, and keep no others."""
-    like_the_catalogue = job.settings.model_copy(update={"keep_columns": []})
+    """Queries take the catalogue's column options where they have those columns, and keep no other columns.
+
+    Their labels are their own column's, else their folders'. Only where a table of items is itself labelled by folder
+    does that come first.
+    """
+    by_folder = bool(job.settings.labels) and is_table_name(job.settings.catalogue or location)
+    settings = job.settings.model_copy(update={"keep_columns": [], "labels": "folder" if by_folder else None})
     try:
-        return list_items(job, location, like_the_catalogue)[0]
+        listing = list_items(job, location, settings)[0]
     except UsageError:
-        unnamed = {name: None for name in CatalogueSettings.model_fields if name.endswith("_column")}
-        return list_items(job, location, like_the_catalogue.model_copy(update=unnamed))[0]
+        settings = settings.model_copy(
+            update={name: None for name in CatalogueSettings.model_fields if name.endswith("_column")}
+        )
+        listing = list_items(job, location, settings)[0]
+    if by_folder or listing.dim or {"label", "category"} & listing.mapping.keys():
+        return listing
+    return list_items(job, location, settings.model_copy(update={"labels": "folder"}))[0]
 
 
 def sample_listing(job: Job, listing: Listing, count: int) -> Listing:

@@ -27,6 +27,8 @@ def describe(
         version=versions.new_name(job.run_id),
         created=datetime.now(UTC),
         baseline=job.live.version if job.live else None,
+        baseline_model=job.live.fingerprint if job.live else None,
+        kept=items.listing.kept,
         catalogue=public_uri(job.settings.location("catalogue")),
         queries=queries_uri,
         sample=job.settings.sample,

@@ -13,6 +13,7 @@ from lookalike.embedding.head import apply_head, load_head
 from lookalike.errors import LookalikeError
 from lookalike.files import storage
 from lookalike.files.locations import join
+from lookalike.files.threads import read_ahead
 from lookalike.records.model import ModelInfo
 from lookalike.steps.worker_files import worker_copy
 from lookalike.store import models, parts
@@ -69,7 +70,7 @@ class StoredVectors:
                     raise LookalikeError("The model's head gives vectors that are not finite. Train it again.")
             return rows[span], vectors
 
-        yield from parts.read_ahead(read_span, spans, 2)
+        yield from read_ahead(read_span, spans, 2)
 
     def take(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
         """The vectors of a few `rows`, in any order."""

@@ -43,6 +43,8 @@ def download(store: Store, dest: Path, version: str | None = None, expect_model:
     dest = dest.expanduser().absolute()
     if dest.name == "versions" and (dest.parent / MARKER_FILE).exists():
         raise UsageError(f"{dest} is part of a store. Download to a folder of its own.")
+    if dest.is_file():
+        raise UsageError(f"{dest} is a file. Download to a folder.")
     link, target = dest / CURRENT, dest / version
     if link.exists() and not link.is_symlink():
         raise UsageError(f"{link} is in the way of the link to the current version. Move it, or choose another folder.")

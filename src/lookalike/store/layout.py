@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
 from lookalike.errors import LookalikeError, UsageError
 from lookalike.files import storage
-from lookalike.files.locations import is_http, join, redact
+from lookalike.files.locations import is_http, is_local, join, redact
 from lookalike.records.manifest import FORMAT
 
 MARKER_FILE = "lookalike-store.json"
@@ -49,6 +50,8 @@ class Store:
         """Start the store if it is new, and make sure that it can decide a race between two writers."""
         if is_http(self.location):
             raise UsageError(f"{self} is served over HTTP, which is read-only. Name the folder or bucket behind it.")
+        if is_local(self.location) and Path(self.location).is_file():
+            raise UsageError(f"{self} is a file, and a store is a folder. Choose an empty place.")
         marker, content = self.at(MARKER_FILE), json.dumps({"format": FORMAT}).encode()
         # Listed before the marker is looked for, since a rival writes the marker before any folder.
         taken = _FOLDERS.intersection(storage.list_folders(self.location))

@@ -5,9 +5,7 @@ fp16 unit vector, or the `reason` why `decoder` gave none, or neither where anot
 """
 
 import logging
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import TypeVar
 from uuid import uuid4
@@ -19,11 +17,11 @@ from numpy.typing import NDArray
 
 from lookalike.errors import LookalikeError
 from lookalike.files import storage
+from lookalike.files.threads import read_ahead
 from lookalike.store.hashes import HASH_TYPE, Hashes, to_arrow
 from lookalike.store.layout import Store
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 GROUP_ROWS = 4096
 PART_ROWS = 65536
@@ -129,15 +127,3 @@ def read_keys(store: Store, backbone: str, names: Sequence[str], columns: Sequen
         return table.append_column("place", pa.array(np.arange(len(table)) + (number << 32)))
 
     return read_ahead(keys, range(len(names)), 8)
-
-
-def read_ahead(read: Callable[[T], R], inputs: Iterable[T], depth: int) -> Iterator[R]:
-    """`map` on threads, holding at most `depth` results that the caller has not taken."""
-    with ThreadPoolExecutor(depth) as pool:
-        window: deque[Future[R]] = deque()
-        for each in inputs:
-            window.append(pool.submit(read, each))
-            if len(window) >= depth:
-                yield window.popleft().result()
-        while window:
-            yield window.popleft().result()

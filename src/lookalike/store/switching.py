@@ -33,8 +33,8 @@ def publish(store: Store, planned_against: Release | None, manifest: Manifest, r
     versions.delete(store, manifest.version)
     if any(release.action == "rollback" for release in newer):
         raise LookalikeError(f"{store} was rolled back during this run, so nothing was published. Vectors are kept.")
-    expected = versions.manifest_of(store, manifest.baseline) if manifest.baseline else manifest
-    if versions.manifest_of(store, str(newer[-1].live)).fingerprint != expected.fingerprint:
+    expected = manifest.baseline_model if manifest.baseline else manifest.fingerprint
+    if versions.manifest_of(store, str(newer[-1].live)).fingerprint != expected:
         raise LookalikeError(f"The model of {store} changed during this run, so nothing was published. Run it again.")
     raise LostRaceError(f"Other runs keep publishing to {store} first. Vectors are kept; run it again.")
 
@@ -91,10 +91,7 @@ def _overtaken(store: Store, candidate: Manifest, live: Manifest) -> list[Findin
     if candidate.sample and not live.sample:
         value = f"a sample of {candidate.sample:,}"
         findings.append(Finding("coverage", "Items in place of a full index", False, value, "the whole catalogue"))
-    try:
-        compared_with = versions.manifest_of(store, candidate.baseline).fingerprint if candidate.baseline else None
-    except LookalikeError:
-        compared_with = None
+    compared_with = candidate.baseline_model
     if live.fingerprint not in (candidate.fingerprint, compared_with):
         value = f"{compared_with or 'none'}, not the live model"
         findings.append(Finding("rollout", "Model it was compared with", False, value, str(live.fingerprint)))

@@ -1,7 +1,6 @@
 """The last blocks of a backbone, and a cache on disk of what they are given."""
 
 import logging
-import os
 import shutil
 from collections.abc import Iterator
 from itertools import islice
@@ -20,16 +19,16 @@ from lookalike.embedding.models import read_info
 from lookalike.embedding.options import EmbedOptions
 from lookalike.errors import LookalikeError
 from lookalike.files.fetch import Fetched, Fetcher, FetchError
+from lookalike.files.threads import read_ahead, usable_cores
 from lookalike.progress import track
 from lookalike.store.hashes import Hashes
-from lookalike.store.parts import read_ahead
 from lookalike.training.augmentation import augment
 from lookalike.training.splitting import Rows
 
 _ACTIVATION_BYTES = 80
 """What a block keeps for the backward pass, for each number that enters it."""
 _BEFORE_MLP = {"dinov2": "norm2", "clip": "layer_norm2"}
-_DECODERS = min(os.cpu_count() or 1, 16)
+_DECODERS = min(usable_cores(), 16)
 
 
 class Blocks:

@@ -56,7 +56,12 @@ def compare(db: duckdb.DuckDBPyConnection, candidate: Path, live: Path | None) -
     return Changes(*counts, categories)  # type: ignore[call-arg]
 
 
-def check_coverage(changes: Changes, limits: GateSettings) -> list[Finding]:
+def too_stale(stale: int, listed: int, limits: GateSettings) -> bool:
+    """Whether so many images could not be fetched that their earlier vectors would hide an outage."""
+    return stale > max(limits.tolerated_images, limits.max_rejected * listed)
+
+
+def check_coverage(changes: Changes, stale: int, limits: GateSettings) -> list[Finding]:
     def rule(name: str, count: int, of: int, share: float, tolerated: int = 0, where: str = "") -> Finding:
         limit = f"{share * 100:g}%" + (f" or {tolerated:,} images" if tolerated else "")
         value = f"{count:,} of {of:,} ({count / max(of, 1):.1%}){where}"
@@ -69,6 +74,8 @@ def check_coverage(changes: Changes, limits: GateSettings) -> list[Finding]:
         rule("Images newly rejected", changes.newly_rejected, listed, new_share, few),
         rule("Images that became one placeholder", changes.turned_into_one, listed, new_share, few),
     ]
+    if stale:
+        findings.append(rule("Images that could not be fetched", stale, listed, limits.max_rejected, few))
     if changes.live:
         findings.append(rule("Live items that vanished", changes.removed, changes.live, limits.max_vanished, few))
     for name, lost, had in [each for each in changes.categories if each[2] >= limits.sizeable_category][:1]:

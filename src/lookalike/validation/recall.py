@@ -2,7 +2,7 @@
 
 import math
 
-from lookalike.records.manifest import Finding, Manifest, QueryKind
+from lookalike.records.manifest import Finding, Manifest, Yardstick
 from lookalike.settings.gate import GateSettings
 from lookalike.validation.labels import KS, Ranking
 from lookalike.validation.metrics import paired_bounds
@@ -24,36 +24,36 @@ def check_label_floor(ranking: Ranking | None, limits: GateSettings) -> list[Fin
     return [Finding("label-recall", rule, recall >= limits.min_label_recall, f"{recall:.3f}", limit)]
 
 
-def check_label_drop(
-    ranking: Ranking | None, kind: QueryKind | None, queries: str | None, live: Manifest, limits: GateSettings
-) -> list[Finding]:
-    """Compare with what the gate measured for `live`, where that was on the same source of queries."""
-    before, asked = live.gate.metrics.get("label"), live.gate.queries
-    if before is None or asked is None:
-        return []
-    if ranking is None or not ranking.used("label"):
-        value, limit = "no query has a possible match", "must run, as it did for the live version"
-        return [Finding("label-recall", "Label recall", False, value, limit, f"{before['recall@1']:.3f}")]
-    if (kind, queries) != (asked.kind, live.queries):
+def check_label_drop(now: Yardstick | None, then: Yardstick, same_queries: bool, limits: GateSettings) -> list[Finding]:
+    """Compare the live model's recall on the candidate's items with what it was when the live version was gated."""
+    if now is None:
+        value, limit = "no labelled query has a possible match", "must run, as it did for the live version"
+        return [Finding("label-recall", "Label recall", False, value, limit, f"{then.recall['recall@1']:.3f}")]
+    if not same_queries or now.kind != then.kind:
         return []
     findings = []
-    for k in KS:
-        now, then = float(ranking.recall("label", k).mean()), before[f"recall@{k}"]
-        counts = ranking.used("label"), asked.used
-        pooled = (now * counts[0] + then * counts[1]) / sum(counts)
-        chance = 1.96 * math.sqrt(pooled * (1 - pooled) * (1 / counts[0] + 1 / counts[1]))
-        floor = then - max(limits.max_label_drop, chance)
-        rule, limit = f"Label recall@{k} against the live version", f"at least {max(floor, 0):.3f}"
-        findings.append(Finding("label-recall", rule, now >= floor, f"{now:.3f}", limit, f"{then:.3f}"))
+    for name, before in then.recall.items():
+        pooled = (now.recall[name] * now.used + before * then.used) / (now.used + then.used)
+        chance = 1.96 * math.sqrt(pooled * (1 - pooled) * (1 / now.used + 1 / then.used))
+        floor = before - max(limits.max_label_drop, chance)
+        rule, limit = f"Label {name} against the live version", f"at least {max(floor, 0):.3f}"
+        value = now.recall[name]
+        findings.append(Finding("label-recall", rule, value >= floor, f"{value:.3f}", limit, f"{before:.3f}"))
     return findings
 
 
-def check_rollout(new: Ranking | None, old: Ranking | None, level: str, limits: GateSettings) -> list[Finding]:
-    """Compare two models on the same queries. `level` is the one that decides: `label`, or `source` without labels."""
+def queries_lost(uri: str) -> Finding:
+    limit = "must be readable; give --queries, or --queries none"
+    return Finding("label-recall", "The live version's queries", False, f"can't be read at {uri}", limit)
+
+
+def check_rollout(rankings: list[Ranking] | None, level: str, limits: GateSettings) -> list[Finding]:
+    """The new model, then the live one, on the same queries. `level` decides: `label`, or `source` without labels."""
     rule = f"{level.capitalize()} recall@1: the worst change that chance allows (95%)"
     limit = f"at least {-limits.max_rollout_loss:+.3f}"
-    if new is None or old is None or not new.used(level):
+    if not rankings or not rankings[0].used(level):
         return [Finding("rollout", rule, False, "no usable queries; give --queries", limit)]
+    new, old = rankings
 
     def paired(level: str, k: int) -> tuple:
         both = (new.possible[level] > 0) | (old.possible[level] > 0)
