@@ -88,7 +88,7 @@ class Searcher:
             self.index = IndexReader(folder, manifest.index, device)
         except (
             UsageError
-        ) as error:  # One settings file names the device for embedding too, and the results are the same.
+        ) as error:  # The one `device` setting is for embedding too, and the results are the same.
             self.index = IndexReader(folder, manifest.index)
             log.warning("Searching on the CPU. %s", error)
         self.table = ItemTable(folder / ITEMS_FILE)

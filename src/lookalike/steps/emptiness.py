@@ -17,7 +17,7 @@ def require_items(job: Job, items: Items) -> None:
 
 
 def nothing_to_index(job: Job, why: str, rejected: int = 0) -> LookalikeError:
-    """A failure on a new store. Against a live version it is the worst case of `coverage`, with no candidate to keep."""
+    """A failure on a new store. Against a live version, the worst case of `coverage`, with no candidate to keep."""
     if not (live := job.live):
         return LookalikeError(why)
     count = live.counts.indexed

@@ -37,8 +37,8 @@ def check_label_drop(now: Yardstick | None, then: Yardstick, same_queries: bool,
         chance = 1.96 * math.sqrt(pooled * (1 - pooled) * (1 / now.used + 1 / then.used))
         floor = before - max(limits.max_label_drop, chance)
         rule, limit = f"Label {name} against the live version", f"at least {max(floor, 0):.3f}"
-        value = now.recall[name]
-        findings.append(Finding("label-recall", rule, value >= floor, f"{value:.3f}", limit, f"{before:.3f}"))
+        recall = now.recall[name]
+        findings.append(Finding("label-recall", rule, recall >= floor, f"{recall:.3f}", limit, f"{before:.3f}"))
     return findings
 
 
