@@ -12,10 +12,12 @@ from lookalike.index.vectors import slices, unit
 
 _ONE_LEVEL_LISTS = 256
 _ROUNDS = 6
-_JOINT_ROUNDS = 4
+_JOINT_ROUNDS = 8
 _POINTS_PER_GROUP = 256
 _CHECK_POINTS = 2000
-_AGREEMENT = 0.98
+_TRAINING_AGREEMENT = 0.98
+_AGREEMENT = 0.995
+"""Higher than in training: a vector filed in the wrong list costs every later search more probes."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,19 @@ def cluster(sample: NDArray[np.float16], lists: int, device: str, chunk_rows: in
 
     # Rounds over all groups at once mend the clusters that the upper level cut in two.
     for _ in range(_JOINT_ROUNDS):
-        clustering = _with_enough_probes(clustering, sample[:_CHECK_POINTS], device)
+        clustering = _with_enough_probes(clustering, sample[:_CHECK_POINTS], _TRAINING_AGREEMENT, device)
         labels = np.concatenate([clustering.assign(sample[part], device) for part in slices(len(sample), chunk_rows)])
         clustering = replace(clustering, centroids=_means(sample, labels, clustering.centroids))
-    return _with_enough_probes(clustering, sample[:_CHECK_POINTS], device)
+    return _with_enough_probes(clustering, sample[:_CHECK_POINTS], _AGREEMENT, device)
 
 
-def _with_enough_probes(clustering: Clustering, points: NDArray, device: str) -> Clustering:
-    """The fewest groups to try for most points to find their true centroid, up to a sixteenth of them."""
+def _with_enough_probes(clustering: Clustering, points: NDArray, share: float, device: str) -> Clustering:
+    """The fewest groups to try for a `share` of points to find their true centroid, up to a sixteenth of them."""
     groups = len(clustering.centres)
     wanted = np.searchsorted(clustering.edges, nearest(points, clustering.centroids, 1, device)[1], "right") - 1
     tried = nearest(points, clustering.centres, max(2, groups // 16), device)[1]
     agreement = (tried == wanted).mean(0).cumsum()
-    return replace(clustering, probes=int(np.clip(np.searchsorted(agreement, _AGREEMENT) + 1, 2, len(agreement))))
+    return replace(clustering, probes=int(np.clip(np.searchsorted(agreement, share) + 1, 2, len(agreement))))
 
 
 def _k_means(points: NDArray, k: int, device: str, chunk_rows: int) -> NDArray[np.float32]:
