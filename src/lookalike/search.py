@@ -86,9 +86,7 @@ class Searcher:
                 raise LookalikeError(f"{folder / name} is damaged: expected {file.bytes:,} bytes. Download it again.")
         try:
             self.index = IndexReader(folder, manifest.index, device)
-        except (
-            UsageError
-        ) as error:  # The one `device` setting is for embedding too, and the results are the same.
+        except UsageError as error:  # The one `device` setting is for embedding too, and the results are the same.
             self.index = IndexReader(folder, manifest.index)
             log.warning("Searching on the CPU. %s", error)
         self.table = ItemTable(folder / ITEMS_FILE)
