@@ -1,6 +1,5 @@
 """The GPU lane. Without CUDA, a CPU decoder stands in for nvJPEG and the kernel runs in Triton's interpreter."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -32,22 +31,6 @@ AWKWARD = [
 FILES = [*PLAIN[:10], *AWKWARD, *PLAIN[10:]]
 
 
-def load_kernel():
-    """A private copy of the kernel, since Triton picks its interpreter when a kernel is defined."""
-    pytest.importorskip("triton")
-    spec = importlib.util.find_spec(KERNEL)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@pytest.fixture
-def resize_batch(monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-    return load_kernel().resize_batch
-
-
 @pytest.fixture
 def lane(monkeypatch):
     """Turn the lane on for a CPU, with Pillow in the slow interpreter's place. `batches` has the size of each."""
@@ -75,10 +58,9 @@ def embed_and_check(model, folder, files, device="cpu"):
     assert agreement.min() >= 0.99
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"fit": "pad"}, {"stretch": True, "resize": 10, "resample": "bilinear"}], ids=str
-)
-def test_the_kernel_matches_pillow_on_a_batch_of_mixed_shapes_and_strides(resize_batch, options):
+def check_kernel(options):
+    from lookalike.embedding.resize_kernel import resize_batch
+
     preprocessing = Preprocessing(**{"side": 10, "resize": 12} | options)
     rng = np.random.default_rng(0)
     arrays = [rng.integers(60, 196, (h, w, 3), dtype=np.uint8) for h, w in [(15, 22), (19, 12), (5, 7)]]
@@ -88,6 +70,18 @@ def test_the_kernel_matches_pillow_on_a_batch_of_mixed_shapes_and_strides(resize
         expected = fit_image(Image.fromarray(array), preprocessing)
         assert np.abs(found.numpy().astype(int) - expected).max() <= 1
         assert difference(found.numpy(), expected) < 0.3
+
+
+def test_the_kernel_matches_pillow_on_a_batch_of_mixed_shapes_and_strides(pytestconfig):
+    pytest.importorskip("triton")
+    script = """
+from tests.embedding.test_jpeg_lane import check_kernel
+for options in [{}, {"fit": "pad"}, {"stretch": True, "resize": 10, "resample": "bilinear"}]:
+    check_kernel(options)
+"""
+    # In a process of its own, because Triton picks its interpreter when it is first imported.
+    environment = os.environ | {"TRITON_INTERPRET": str(int(DEVICE == "cpu"))}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=pytestconfig.rootpath, check=True)
 
 
 def test_the_kernel_compiles_for_an_h100(tmp_path):
@@ -102,7 +96,6 @@ for support in (1, 2):
     source = triton.compiler.ASTSource(_resize_row, signature, constants)
     print(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"][:4])
 """
-    # In a process of its own, because the interpreter leaves Triton's language patched.
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).count("ELF") == 2
 
