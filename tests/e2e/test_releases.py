@@ -254,3 +254,10 @@ def test_the_night_after_a_rollout_is_measured_as_the_rollout_left_it(big_shop):
         [float(each["live"]) for each in compared], abs=0.02
     )
     assert len(compared) == 3
+
+
+def test_the_live_model_can_be_rolled_out_with_another_fit(shop):
+    cropped = shop.reindex()["model"]
+    padded = shop.run("rollout", "--fit", "pad", "--accept", "rollout")
+    assert (padded["embedded"], lookalike.open(shop.store).manifest.model.preprocessing.fit) == (60, "pad")
+    assert shop.reindex("--model", shop.model)["model"] == padded["model"] != cropped
