@@ -277,8 +277,18 @@ def test_an_error_arrives_as_itself_and_cancels_the_rest(cluster, tmp_path):
         until(lambda: not any(map(is_running, family(hung["pid"]))), "the other task to be cancelled")
 
 
+# One case only for Ray Client, whose servers take ports from 23000 up: two at once would meet each other's.
 @pytest.mark.parametrize("form", ["auto", "client"])
 def test_other_forms_of_address_join_the_cluster(cluster, tmp_path, monkeypatch, capfd, form):
+    from ray.util.client.worker import Worker
+
+    server_init = Worker._server_init
+
+    def fail_once(*_):
+        monkeypatch.setattr(Worker, "_server_init", server_init)
+        raise ConnectionAbortedError
+
+    monkeypatch.setattr(Worker, "_server_init", fail_once)
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     with workers_on("auto" if form == "auto" else f"ray://127.0.0.1:{cluster.client_port}", tmp_path) as workers:
         assert list(workers.map(task(on_ray.meet), [{"name": form}])) == cluster.read("met") != []

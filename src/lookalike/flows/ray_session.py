@@ -21,6 +21,7 @@ from lookalike.steps import janitor
 
 LOCAL = "local"
 _CONNECT_TIMEOUT_S = 10
+_JOIN_TRIES = 4
 
 
 @contextmanager
@@ -88,7 +89,13 @@ def _join(stack: ExitStack, address: str) -> None:
         if address != "auto":  # Ray itself would try a wrong address for minutes.
             socket.create_connection(_host_and_port(address), _CONNECT_TIMEOUT_S).close()
         stack.callback(ray.shutdown)
-        _init(address)
+        for tries_left in reversed(range(_JOIN_TRIES)):
+            try:
+                return _init(address)
+            except ConnectionAbortedError:  # Ray Client starts a server for each driver, and now and then fails to.
+                if not tries_left:
+                    raise
+                ray.util.disconnect()
     except (OSError, RuntimeError, RayError) as error:
         raise LookalikeError(
             f"Expected a Ray cluster at {address}, but could not join one ({error}). "
