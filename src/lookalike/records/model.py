@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Fit = Literal["crop", "pad"]
-Precision = Literal["auto", "fp32"]
+Precision = Literal["auto", "fp32", "int8"]
 Resample = Literal["bicubic", "bilinear", "lanczos", "nearest"]
 
 INFO_FILE = "lookalike.json"
