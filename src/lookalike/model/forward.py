@@ -30,6 +30,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def pick_dtype(device: torch.device, precision: Precision) -> torch.dtype:
+    """With int8, that of the work that stays in floats."""
     if precision == "fp32":
         return torch.float32
     if device.type == "cuda":
@@ -57,12 +58,13 @@ def load_forward(
     *,
     lean: bool = True,
     private_ops: bool = True,
+    int8: bool = False,
 ) -> Forward:
     """Not yet proven: see `proof.proven_forward`."""
     model: Forward
     layers = Layers(device, dtype, private_ops)
     if lean and (shape := read_shape(folder, info)):
-        model = Vit(Weights(folder, info.family), shape, info, layers)
+        model = Vit(Weights(folder, info.family), shape, info, layers, int8=int8)
     else:
         model = through_transformers(folder, info.preprocessing.side, layers)
 

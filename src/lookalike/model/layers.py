@@ -29,10 +29,11 @@ class Layers:
         """bf16 has too few bits for the sum that runs through every block; fp16 has enough."""
         return torch.float32 if self.dtype == torch.bfloat16 else self.dtype
 
-    def linear(self, weight: Tensor, bias: Tensor, activation: Activation = "none") -> Layer:
+    def linear(self, weight: Tensor, bias: Tensor, activation: Activation = "none", *, few_rows: bool = False) -> Layer:
+        """With `few_rows`, rearranging the weights in every call, as MKL does, would cost more than the product."""
         # Copies, since a checkpoint's own tensors would keep its whole file mapped.
         weight, bias = (part.to(self.device, self.dtype, copy=True) for part in (weight, bias))
-        if self._has_one_dnn and not (self.dtype == torch.float32 and mkl_is_faster()):
+        if self._has_one_dnn and (few_rows or not (self.dtype == torch.float32 and mkl_is_faster())):
             # oneDNN otherwise rearranges the weights in every call.
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
             name, variant = _IN_ONE_DNN[activation]

@@ -41,6 +41,11 @@ class _Way(NamedTuple):
     dtype: torch.dtype
     load: Callable[[torch.dtype], Forward]
     least_cosine: float = LEAST_PROOF_COSINE
+    int8: bool = False
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.int8 else PRECISION_NAMES[self.dtype]
 
 
 class Proven(NamedTuple):
@@ -52,9 +57,9 @@ def proven_forward(folder: Path, info: ModelInfo, device: torch.device, precisio
     """The fastest forward pass that is right in every row of a batch. It says so if that isn't the usual one."""
     known = _Known(folder, info)
     first_fault = None
-    for name, dtype, load, least in _ways(folder, info, device, pick_dtype(device, precision)):
+    for way in _ways(folder, info, device, precision):
         try:
-            forward = load(dtype)
+            forward = way.load(way.dtype)
             vectors = _test_vectors(forward, known.pixels.to(device), batch)
         except LookalikeError:
             raise
@@ -63,28 +68,34 @@ def proven_forward(folder: Path, info: ModelInfo, device: torch.device, precisio
         except Exception as error:  # A new release of torch, or a device, may fail in any way.
             fault = one_line(error)
         else:
-            if (cosine := known.least_cosine(vectors, least)) >= least:
+            if (cosine := known.least_cosine(vectors, way.least_cosine)) >= way.least_cosine:
                 if first_fault:
-                    log.warning("%s. Carrying on with %s in %s.", first_fault, name, PRECISION_NAMES[dtype])
-                return Proven(forward, PRECISION_NAMES[dtype])
-            if cosine >= LEAST_PROOF_COSINE:
+                    log.warning("%s. Carrying on with %s in %s.", first_fault, way.name, way.precision)
+                return Proven(forward, way.precision)
+            if cosine >= LEAST_PROOF_COSINE and not way.int8:
                 continue  # Nothing is broken: the model needs more bits.
-            fault = f"the test image's vector has a cosine of {cosine:.3f} with the true one"
-        where = f"{PRECISION_NAMES[dtype]} on {device_name(device)}"
+            fault = f"the test image's vector has a cosine of {cosine:.4f} with the true one"
+        where = f"{way.precision} on {device_name(device)}"
         first_fault = first_fault or f"The model's forward pass failed its proof in {where} ({fault})"
     fix = "Use --device cpu, and check the GPU and its driver" if device.type == "cuda" else "Install torch again"
     raise LookalikeError(f"{first_fault}, and so did every slower one. {fix}.")
 
 
-def _ways(folder: Path, info: ModelInfo, device: torch.device, dtype: torch.dtype) -> list[_Way]:
+def _ways(folder: Path, info: ModelInfo, device: torch.device, precision: Precision) -> list[_Way]:
     """Ways to run the model, fastest first."""
+    dtype = pick_dtype(device, precision)
+    # One setting serves GPU workers and the CPUs that embed queries, so a GPU keeps its fp16 without a word.
+    wants_int8 = precision == "int8" and device.type == "cpu"
     load = partial(load_forward, folder, info, device)
     plainest = _Way("transformers", torch.float32, partial(load, lean=False, private_ops=False))
     fused = "torch's fused operators"
     if is_lean(folder, info):
         public = partial(load, private_ops=False)
         slower = [_Way("torch's public operators", each, public) for each in dict.fromkeys([dtype, torch.float32])]
-        return [_Way(fused, dtype, load), *slower, plainest]
+        int8 = [_Way(fused, dtype, partial(load, int8=True), _LEAST_ROUNDED_COSINE, int8=True)] if wants_int8 else []
+        return [*int8, _Way(fused, dtype, load), *slower, plainest]
+    if wants_int8:
+        log.warning("int8 is for DINOv2, DINOv3, CLIP, SigLIP and plain ViT. Carrying on with %s without.", info.name)
     rounded = [] if dtype == torch.float32 else [_Way(fused, dtype, load, _LEAST_ROUNDED_COSINE)]
     return [*rounded, _Way(fused, torch.float32, load), plainest]
 

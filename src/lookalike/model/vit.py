@@ -4,13 +4,16 @@ Against the transformers modules: one matmul for queries, keys and values; Layer
 activation inside the matmul; and only the class token through the last block.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lookalike.model.int8 import int8_linear
 from lookalike.model.layers import ACTIVATIONS, Layer, Layers, attention
 from lookalike.model.vit_checkpoint import Shape, Weights
 from lookalike.records.model import ModelInfo, Preprocessing
@@ -26,7 +29,7 @@ class Block(NamedTuple):
 class Vit:
     """uint8 pixels (n, side, side, 3) to pooled vectors (n, backbone_dim)."""
 
-    def __init__(self, weights: Weights, shape: Shape, info: ModelInfo, layers: Layers) -> None:
+    def __init__(self, weights: Weights, shape: Shape, info: ModelInfo, layers: Layers, *, int8: bool) -> None:
         self._weights, self._shape, self._layers, self._family = weights, shape, layers, info.family
         # In bf16, rounding a pixel moves it by up to half a level, which shows on a smooth gradient.
         self._precise = replace(layers, dtype=layers.sum_dtype)
@@ -34,7 +37,9 @@ class Vit:
         start = self._start()
         self._stem = self._make_stem(info.preprocessing, start)
         self._rotate = self._make_rotation(shape.rope_theta, *start.shape) if shape.rope_theta else None
-        self._blocks = [self._make_block(f"blocks.{index}") for index in range(shape.depth)]
+        later = partial(int8_linear, layers, len(start) - self._grid**2) if int8 else layers.linear
+        # The first block picks up detail that is too faint for 8 bits.
+        self._blocks = [self._make_block(f"blocks.{i}", later if i else layers.linear) for i in range(shape.depth)]
         self._pool = self._make_pool()
         del self._weights  # It keeps the files open.
 
@@ -97,7 +102,7 @@ class Vit:
         sin = self._layers.constant(torch.cat([-angles.sin(), angles.sin()], dim=1))
         return lambda x: torch.addcmul(x * cos, x.roll(half, dims=-1), sin).to(x.dtype)
 
-    def _make_block(self, at: str) -> Block:
+    def _make_block(self, at: str, linear: Callable[..., Layer]) -> Block:
         qkv, bias = self._weights.joined(f"{at}.q", f"{at}.k", f"{at}.v")
         width = len(qkv) // 3
         for part in (qkv, bias):
@@ -105,17 +110,17 @@ class Vit:
         if not self._shape.rope_theta:
             # The keys' bias adds the same to all of a query's scores. Softmax ignores it, but it would use their bits.
             bias[width : 2 * width] = 0
-        out = self._layers.linear(*self._scaled(f"{at}.out", f"{at}.layer_scale1"))
-        return Block(self._norm(f"{at}.norm1"), self._layers.linear(qkv, bias), out, self._make_mlp(at))
+        out = linear(*self._scaled(f"{at}.out", f"{at}.layer_scale1"))
+        return Block(self._norm(f"{at}.norm1"), linear(qkv, bias), out, self._make_mlp(at, linear))
 
-    def _make_mlp(self, at: str) -> Layer:
+    def _make_mlp(self, at: str, linear: Callable[..., Layer]) -> Layer:
         layers, shape = self._layers, self._shape
         norm = self._norm(f"{at}.norm2")
         names = (f"{at}.gate", f"{at}.up") if f"{at}.gate.weight" in self._weights else (f"{at}.up",)
         weight, bias = (part * shape.gain for part in self._weights.joined(*names))
-        up = layers.linear(weight, bias, "none" if shape.gated else shape.activation)
+        up = linear(weight, bias, "none" if shape.gated else shape.activation)
         weight, bias = self._scaled(f"{at}.down", f"{at}.layer_scale2")
-        down = layers.linear(weight / shape.gain ** (2 if shape.gated else 1), bias)
+        down = linear(weight / shape.gain ** (2 if shape.gated else 1), bias)
 
         def mlp(x: Tensor) -> Tensor:
             hidden = up(norm(x).to(layers.dtype))
@@ -149,7 +154,7 @@ class Vit:
         values = self._layers.constant(v)
         weight, bias = weights.pair("head.out")
         out = self._precise.linear(weight, bias + weight @ v_bias.flatten())
-        mlp = self._make_mlp("head")
+        mlp = self._make_mlp("head", self._layers.linear)
 
         def probe(x: Tensor) -> Tensor:
             means = (scorers @ x.mT).softmax(-1) @ x  # (n, heads, width)
