@@ -1,6 +1,6 @@
 """Time Lookalike's embedding, from image files to stored vector parts, beside what a user would assemble.
 
-    python benchmarks/embed.py PHOTOS --corpus small [--device cuda] [--precision fp32]
+    python benchmarks/embed.py PHOTOS --corpus small [--device cuda] [--precision fp32|int8]
 
 Every row is timed once a round, in turn, and its median is reported. It needs only the embedding libraries, so it runs
 on a bare GPU image with PYTHONPATH=src. On a CPU, OpenVINO is a peer if it can be imported. Its telemetry package
@@ -17,8 +17,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
@@ -34,6 +36,7 @@ from lookalike.model.forward import pick_device, pick_dtype
 from lookalike.model.proof import proven_forward
 from lookalike.model.reference import Reference
 from lookalike.model.sources import Resolved, resolve_model
+from lookalike.records.model import Precision
 from lookalike.runtime.shard_slots import slot_count
 from lookalike.store import parts
 from lookalike.store.layout import Layout
@@ -153,18 +156,22 @@ def run(args: argparse.Namespace, scratch: Path) -> None:
     model = resolve_model(args.model, None, scratch)
     hardware = f"{torch.cuda.get_device_name(device) if on_gpu else platform.machine()}, {cores} cores"
     kilobytes = statistics.mean(path.stat().st_size for path in files[:1000]) / 1000
-    print(f"{args.model} in {dtype} on {hardware}, torch {torch.__version__}")
+    print(f"{args.model} on {hardware}, torch {torch.__version__}")
     print(f"{len(files):,} {args.corpus} files of {kilobytes:,.0f} KB on average", flush=True)
 
     started = time.perf_counter()
-    with Embedder(model.folder, EmbedOptions(device=args.device, precision=args.precision)) as embedder:
+    with ExitStack() as stack:
+        embedder = stack.enter_context(Embedder(model.folder, EmbedOptions(args.device, precision=args.precision)))
         embedder.embed([str(files[0])])
-        print(f"first vector {time.perf_counter() - started:.2f} s after the imports")
+        print(f"first vector, in {embedder.precision}, {time.perf_counter() - started:.2f} s after the imports")
         product, peers = (
             Product(embedder, files, Layout(str(scratch / "store"))),
             Peers(model.folder, files, device, cores),
         )
         rows = {PRODUCT: product.images_per_second}
+        if embedder.precision == "int8":
+            usual = stack.enter_context(Embedder(model.folder, EmbedOptions(args.device)))
+            rows[f"{PRODUCT}-{usual.precision}"] = Product(usual, files, product.store).images_per_second
         offered = peers.on_gpu() if on_gpu else peers.on_cpu(dtype == torch.bfloat16)
         if missing := set(args.only or ()) - set(offered):
             sys.exit(f"Expected one of the peers {', '.join(offered)}, found {min(missing)}. Is it installed?")
@@ -172,7 +179,7 @@ def run(args: argparse.Namespace, scratch: Path) -> None:
             if not args.only or name in args.only:
                 rows[name] = partial(peer_rate, peer, *((4, 8) if on_gpu else (1, 8) if name == OPENVINO else (0, 4)))
         rows[FORWARD] = forward_only(model, device, args.precision, cores)
-        if not on_gpu and model.info.family == "dinov2":
+        if not on_gpu and model.info.family == "dinov2" and embedder.precision != "int8":
             rows |= matmul_limits(model, dtype, cores)
         rates: dict[str, list[float]] = {name: [] for name in rows}
         for _, name in itertools.product(range(args.rounds), rows):
@@ -198,7 +205,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, help="files in the corpus (by default, enough for about ten seconds)")
     parser.add_argument("--model", default="facebook/dinov2-small")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--precision", choices=["auto", "fp32"], default="auto")
+    parser.add_argument("--precision", choices=get_args(Precision), default="auto", help="int8 times auto as well")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="*", metavar="PEER", help="time only these peers")
     parser.add_argument("--scratch", type=Path, help="where to put the corpus: up to 25 GB on a GPU")

@@ -66,10 +66,14 @@ def _rounded_matmul(weight: Tensor) -> Layer:
 
 
 def _mixed(x: Tensor, near: int, far: int) -> Tensor:
-    """Mix each `near` neighbouring channels, then each `far` distant ones. Dot products grow `near * far` times."""
+    """Mix each `near` neighbouring channels, then each `far` distant ones. It may overwrite `x`.
+
+    The dot product of two mixed rows is `near * far` times what it was.
+    """
     mixed = x.reshape(-1, near) @ _hadamard(near, x.dtype).T
     if far > 1:
-        mixed = _hadamard(far, x.dtype) @ mixed.view(-1, far, x.shape[-1] // far)
+        shape = (-1, far, x.shape[-1] // far)
+        mixed = torch.matmul(_hadamard(far, x.dtype), mixed.view(shape), out=x.view(shape))
     return mixed.view(x.shape)
 
 
