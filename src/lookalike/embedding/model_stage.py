@@ -49,6 +49,9 @@ class ModelStage:
         self._launching = threading.Lock() if self._on_gpu else nullcontext()
         self._default_threads = torch.get_num_threads()
         self._threads_set = threading.Barrier(self.workers, action=self._restore_default_threads)
+        # glibc keeps up to twice the largest block that was ever freed, if that was under 32 MiB. This one lets it keep
+        # a batch's temporaries, which it would otherwise hand back and fault in again for every layer.
+        torch.empty(30 << 20, dtype=torch.uint8)
 
     def work(self) -> None:
         if not self._on_gpu:
