@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from lookalike.errors import DamagedError, LookalikeError, UsageError
+from lookalike.errors import LookalikeError, UsageError
 from lookalike.io import sql, storage
 from lookalike.io.local import whole_file
-from lookalike.io.locations import absolute, is_http, is_local, join, redact
+from lookalike.io.locations import absolute, is_http, is_local, redact
 from lookalike.io.threads import read_ahead
 from lookalike.io.workspace import Workspace
 from lookalike.model.head import apply_head, load_head
@@ -50,7 +50,8 @@ def export(source: str, output: str, version: str | None, *, from_index: bool, m
         # A web server doesn't list the parts.
         if not from_index and not is_http(store.location) and store.exists():
             manifest, exact = store.versions.manifest(version or store.live_name()), True
-            items = _checked_copy(store.versions.folder(manifest.version), manifest, ITEMS_FILE, workspace)
+            folder = store.versions.folder(manifest.version)
+            items = checksums.sound_copy(folder, manifest, ITEMS_FILE, workspace.scratch())
             batches = _from_parts(store, manifest, items, workspace)
         else:
             searcher = open_source(source, version)
@@ -62,25 +63,14 @@ def export(source: str, output: str, version: str | None, *, from_index: bool, m
                     "keeps its vectors as short codes. Export from the store's folder or bucket for the full vectors, "
                     "or add --from-index for what the codes give."
                 )
-            for file in manifest.index.files:
-                _checked_copy(str(searcher.folder), manifest, file.name, workspace)
-            items = _checked_copy(str(searcher.folder), manifest, ITEMS_FILE, workspace)
+            checksums.require(searcher.folder, manifest, manifest.searched_files)
+            items = searcher.folder / ITEMS_FILE
             batches = _from_index(searcher, items)
         path = Path(output) if is_local(output) else workspace.scratch() / "table"
         count = _write(path, pq.read_schema(items), manifest, batches)
         if not is_local(output):
             storage.upload(path, output)
     return Exported(manifest.version, manifest.fingerprint, count, manifest.index.dim, exact)
-
-
-def _checked_copy(folder: str, manifest: Manifest, name: str, workspace: Workspace) -> Path:
-    """One file of a version, on this machine."""
-    path = Path(folder, name) if is_local(folder) else workspace.scratch() / Path(name).name
-    if not is_local(folder):
-        storage.download(join(folder, *name.split("/")), path)
-    if checksums.describe(path) != manifest.files[name]:
-        raise DamagedError(f"{name} of {manifest.version} is missing or damaged: it fails its checksum.")
-    return path
 
 
 def _batch_rows(manifest: Manifest) -> int:
@@ -91,7 +81,8 @@ def _from_parts(store: Store, manifest: Manifest, items: Path, workspace: Worksp
     """In the order in which the vectors lie, so that each part is read once."""
     model, head = manifest.model, None
     if (name := f"{MODEL_FOLDER}/{HEAD_FILE}") in manifest.files:
-        head = load_head(_checked_copy(store.versions.folder(manifest.version), manifest, name, workspace).parent)
+        folder = store.versions.folder(manifest.version)
+        head = load_head(checksums.sound_copy(folder, manifest, name, workspace.scratch()).parent)
     stored = store.vectors(parts.backbone_of(manifest))
     names = tuple(entry.name for entry in stored.entries())
     with workspace.connect() as db:

@@ -11,11 +11,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from PIL import Image
 
-from lookalike.errors import DamagedError, LookalikeError, UsageError, one_line
+from lookalike.errors import LookalikeError, UsageError, one_line
 from lookalike.index.forks import fork_safe
 from lookalike.io.locations import absolute, is_local, redact
 from lookalike.progress import log
-from lookalike.records.manifest import ITEMS_FILE, MANIFEST_FILE, Manifest
+from lookalike.records.manifest import MANIFEST_FILE, Manifest
 from lookalike.search import Hit, Results, Searcher, open_source
 from lookalike.search.searcher import locate
 from lookalike.store import checksums, versions
@@ -162,9 +162,7 @@ class Follower:
 def _open_checked(folder: Path, device: str) -> Searcher:
     """Reading the files for their checksums also brings them into the page cache."""
     manifest = versions.read_manifest(str(folder))
-    names = [ITEMS_FILE, *(file.name for file in manifest.index.files)]
-    if wrong := checksums.mismatches(folder, {name: manifest.files[name] for name in names}):
-        raise DamagedError(f"{wrong[0]} of {manifest.version} is missing or damaged: it fails its checksum.")
+    checksums.require(folder, manifest, manifest.searched_files)
     return Searcher(folder, manifest, device)
 
 

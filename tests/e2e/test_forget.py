@@ -91,6 +91,7 @@ def test_a_photo_leaves_a_store_on_hold_and_stays_out_under_any_name(shop, tmp_p
     assert holders(shop.store, traces) == []
     assert done["vectors"] == planned["vectors"] >= 3 and (done["held"], done["models"]) == (True, [])
     assert [each["ids"] for each in done["versions"]] == [each["ids"] for each in planned["versions"]]
+    assert done["files"] == planned["files"]
     assert listed(shop.store) == [("refused", 59), ("rolled back", 59), ("live", 29)]
     assert list(shop.rejected().values()) == ["taken down"]
     assert "taken down" in command("explain", shop.store, name).out

@@ -73,8 +73,9 @@ def test_a_record_holds_no_secret_and_no_images_address(old):
     assert records(old)[0].message == "Can't read s3://shop/…, https://cdn.test/… and '/…' of /srv/caf?/feed.csv."
 
 
-def test_a_record_holds_no_id_that_is_an_images_path(old):
-    command("forget", old.location, "--id", "shoes/red-shoe.jpg", status=2)
+@pytest.mark.parametrize("extension", ["jpg", "JFIF"])
+def test_a_record_holds_no_id_that_is_an_images_path(old, extension):
+    command("forget", old.location, "--id", f"shoes/red-shoe.{extension}", status=2)
     assert "has no photo with the id '/…'" in records(old)[0].message
 
 

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 
 import pyarrow as pa
 
@@ -42,12 +41,7 @@ def read_amounts(db: sql.Connection, relation: str, columns: Sequence[str]) -> N
         for batch in sql.batches(db, query)
         for row, text in zip(*batch.to_pydict().values(), strict=True)
     )
-
-    def tables() -> Iterator[pa.Table]:
-        while rows := list(islice(amounts, sql.BATCH_ROWS)):
-            yield pa.table(list(zip(*rows, strict=True)), schema=_AMOUNTS)
-
-    sql.load(db, "amounts", _AMOUNTS, tables())
+    sql.load_rows(db, "amounts", _AMOUNTS, amounts)
 
 
 def amounts_of(cells: Iterable[tuple[str, str]]) -> Iterator[tuple[str, float, str | None]]:

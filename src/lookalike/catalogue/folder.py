@@ -2,21 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from urllib.parse import quote
 
 import pyarrow as pa
 
 from lookalike.catalogue.places import public
-from lookalike.catalogue.tokens import FOUND, Found, as_table, from_entry, stat_file
+from lookalike.catalogue.tokens import FOUND, Found, from_entry, stat_file
 from lookalike.errors import UsageError
 from lookalike.io import sql
 from lookalike.io.local import read_start
-from lookalike.io.locations import is_local, join, redact
+from lookalike.io.locations import IMAGE_EXTENSION, is_local, join, redact
 from lookalike.io.retry import retried
 from lookalike.io.storage import backend_for
 
@@ -29,7 +28,6 @@ HIDDEN = (
     r"(?i)(^|/)(\.[^/]*|__MACOSX|@eaDir|#recycle|\$RECYCLE\.BIN|lost\+found|Thumbs\.db|desktop\.ini|_SUCCESS)(/|$)"
     r"|(^|/)(_(common_)?metadata|_(started|committed)_\w+|[^/]*_\$folder\$)$"
 )
-IMAGE_EXTENSION = r"\.(?:jpe?g|jpe|jfif|pjpe?g|mpo|a?png|webp|avifs?|hei[cf]s?|hif|gif|tiff?|bmp|dib)"
 _IMAGE = f"(?i){IMAGE_EXTENSION}$"
 NOT_IMAGE = (
     r"(?i)\.(txt|md|rst|json|jsonl|ndjson|xml|csv|tsv|parquet|parq|pq|ya?ml|toml|ini|log|html?|css|js|py|sh|sql|db|sqlite"
@@ -59,7 +57,7 @@ def scan(db: sql.Connection, root: str, exclude: Sequence[str], *, labelled: boo
         found = _walk(root, "", [os.path.realpath(root)], {os.path.realpath(path) for path in exclude}, odd)
     else:
         found = (from_entry(entry.name, entry) for entry in backend_for(root).walk(root))
-    sql.load(db, "walked", FOUND, _in_batches(found))
+    sql.load_rows(db, "walked", FOUND, found)
     base = join(root, "")
     inside = [join(prefix, "").removeprefix(base) for prefix in exclude if prefix.startswith(base)]
     ours = list(_our_folders(db))
@@ -76,7 +74,7 @@ def scan(db: sql.Connection, root: str, exclude: Sequence[str], *, labelled: boo
             SELECT unnest([name, stem(name)]) FROM files WHERE is_image)
     """).fetchall()[0]
     skipped += db.sql(f"SELECT count(*) FROM shown WHERE {_below(ours)}").fetchall()[0][0]
-    sql.load(db, "odd", _ODD, [pa.table([list(odd), list(odd.values())], schema=_ODD)])
+    sql.load_rows(db, "odd", _ODD, odd.items())
     label = "nullif(nfc_normalize(split_part('/' || name, '/', -2)), '')" if labelled else "NULL::VARCHAR"
     address = f"coalesce(url, {sql.literal(base)} || name)"
     query = f"""
@@ -141,9 +139,3 @@ def _starts_like_an_image(path: str) -> bool:
         return bool(IMAGE_BYTES.match(read_start(path, 16)))
     except OSError:
         return False
-
-
-def _in_batches(found: Iterable[Found]) -> Iterator[pa.Table]:
-    rows = iter(found)
-    while batch := list(islice(rows, sql.BATCH_ROWS)):
-        yield as_table(batch)

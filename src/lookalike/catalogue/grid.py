@@ -1,7 +1,6 @@
 """From a header and rows of cells to the relation `raw`. Exports are wide, so only the columns in use are loaded."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -12,8 +11,6 @@ from lookalike.catalogue.delimited import csv
 from lookalike.errors import LookalikeError
 from lookalike.io import sql
 
-# Few enough to stay in the cache, and out of the garbage collector's way.
-_PIECE_ROWS = 512
 _BLANKS = " \t\r\n\xa0\u2009\u200b\u202f\u3000\ufeff"
 
 
@@ -30,14 +27,8 @@ class Source:
 def load_rows(db: sql.Connection, names: Sequence[str], rows: Iterator[Sequence[Any]]) -> None:
     """Make `raw` from rows that hold a text for each of `names`, and then their number."""
     schema = pa.schema([*((name, pa.string()) for name in names), ("row", pa.int64())])
-    pieces = (pa.record_batch(list(zip(*piece, strict=True)), schema) for piece in _batched(rows, _PIECE_ROWS))
-    tables = (pa.Table.from_batches(some).combine_chunks() for some in _batched(pieces, sql.BATCH_ROWS // _PIECE_ROWS))
-    sql.load(db, "lines", schema, tables)
+    sql.load_rows(db, "lines", schema, rows)
     db.execute("CREATE VIEW raw AS FROM lines")
-
-
-def _batched(things: Iterator[Any], count: int) -> Iterator[list[Any]]:
-    return iter(lambda: list(islice(things, count)), [])
 
 
 class Grid(Source):

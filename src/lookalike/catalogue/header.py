@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 
 from lookalike.catalogue.columns import header_likeness, image_columns, no_image_column
-from lookalike.catalogue.folder import IMAGE_EXTENSION
 from lookalike.errors import LookalikeError
-from lookalike.io.locations import redact
+from lookalike.io.locations import IMAGE_EXTENSION, redact
 from lookalike.settings.catalogue import CatalogueSettings
 
 EMPTY = "Expected rows, but the table is empty. Export it again."

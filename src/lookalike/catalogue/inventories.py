@@ -15,7 +15,7 @@ from lookalike.catalogue.parquet_images import read_parquet_images
 from lookalike.catalogue.parquet_tables import read_parquet
 from lookalike.catalogue.tars import read_tar
 from lookalike.io import sql, storage
-from lookalike.io.locations import join
+from lookalike.io.locations import is_http, join
 from lookalike.io.threads import read_ahead
 from lookalike.progress import log, track
 from lookalike.settings.catalogue import CatalogueSettings
@@ -36,6 +36,7 @@ class Inventories:
 
     def __init__(self, folder: str | None, settings: CatalogueSettings, *, writable: bool) -> None:
         self._folder, self._settings, self._writable = folder or "", settings, writable and bool(folder)
+        self._is_listable = bool(folder) and not is_http(self._folder)
         options = settings.model_dump(include=set(CatalogueSettings.model_fields))
         named = [name for option, name in options.items() if option.endswith("_column") and name]
         self._named = {key(name) for name in (*named, *settings.keep_columns, *CLASS_NAMES, STATUS)}
@@ -45,7 +46,7 @@ class Inventories:
     def _names(self) -> list[str]:
         """Listed on first use, since most catalogues have no data file."""
         with suppress(PermissionError):  # A reader need not be allowed to list.
-            return [entry.name for entry in storage.list_files(self._folder)] if self._folder else []
+            return [entry.name for entry in storage.list_files(self._folder)] if self._is_listable else []
         return []
 
     @cached_property

@@ -1,7 +1,5 @@
 """From a table's rows to items: one per image, each with an id of its own."""
 
-from collections.abc import Iterator
-
 import pyarrow as pa
 
 from lookalike.catalogue import places, secret_urls, tokens
@@ -122,13 +120,9 @@ def _one_row_per_image(db: sql.Connection, columns: Columns, base: str, *, slash
             "Give those a column of their own, and name it with --uri-column."
         )
     plain = places.resolve_plain("cell", base)
-
-    def resolved() -> Iterator[pa.Table]:
-        for batch in sql.batches(db, f"SELECT DISTINCT cell FROM cells WHERE cell IS NOT NULL AND {plain} IS NULL"):
-            cells = batch.column(0).to_pylist()
-            yield pa.table([cells, [places.resolve(cell, base) for cell in cells]], schema=_RESOLVED)
-
-    sql.load(db, "unusual", _RESOLVED, resolved())
+    unusual = sql.batches(db, f"SELECT DISTINCT cell FROM cells WHERE cell IS NOT NULL AND {plain} IS NULL")
+    cells = (cell for batch in unusual for cell in batch.column(0).to_pylist())
+    sql.load_rows(db, "unusual", _RESOLVED, ((cell, places.resolve(cell, base)) for cell in cells))
     db.execute(f"""
         CREATE TABLE images AS
         SELECT *, public_uri(address) AS uri FROM (

@@ -16,9 +16,9 @@ from xxhash import xxh3_128
 from lookalike.catalogue.columns import ColumnError, key
 from lookalike.catalogue.contents import Contents, Image
 from lookalike.catalogue.data_files import DataFile
-from lookalike.catalogue.folder import HIDDEN, IMAGE_BYTES, IMAGE_EXTENSION, NOT_IMAGE
+from lookalike.catalogue.folder import HIDDEN, IMAGE_BYTES, NOT_IMAGE
 from lookalike.errors import LookalikeError
-from lookalike.io.locations import redact
+from lookalike.io.locations import IMAGE_EXTENSION, redact
 from lookalike.io.packed import PIECE_BYTES, Place, read_range
 from lookalike.io.retry import retried
 from lookalike.io.threads import read_ahead

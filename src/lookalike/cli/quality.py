@@ -130,7 +130,8 @@ def duplicates(
     version: Version = None,
 ) -> None:
     """List groups of near-identical images, largest first."""
-    from lookalike.quality.duplicates import find_duplicates, to_csv, to_parquet
+    from lookalike.io.tables import to_parquet
+    from lookalike.quality.duplicates import find_duplicates, to_csv
 
     if not 0 < threshold <= 1:
         raise UsageError(f"Expected --threshold to be a cosine above 0 and at most 1, found {threshold:g}.")

@@ -10,7 +10,7 @@ import lookalike
 from lookalike.cli.options import Source, Version, with_settings
 from lookalike.cli.output import print_json, print_table, say, size
 from lookalike.errors import UsageError
-from lookalike.io.locations import absolute, is_http, public_uri
+from lookalike.io.locations import absolute, public_uri
 from lookalike.progress import log
 from lookalike.settings import Settings
 from lookalike.store import download as downloads
@@ -109,8 +109,7 @@ def search(
         elif label is not None:
             first = searcher.products.first_rows(searcher.products.numbers([label]))
             address = searcher.table.take(first)["uri"][0].as_py()
-        store = Store(absolute(source))
-        inventories = None if is_http(store.location) else store.inventories(searcher.manifest.catalogue)
+        inventories = Store(absolute(source)).inventories(searcher.manifest.catalogue)
         _draw(html, public_uri(image) if image else text or id or label or "", address, hits, settings, inventories)
 
 
@@ -128,9 +127,7 @@ def print_hits(hits: "list[Hit]") -> None:
     print_table(([row[name] for name in columns] for row in rows), columns)
 
 
-def _draw(
-    path: Path, name: str, address: str | None, hits: "list[Hit]", settings: Settings, inventories: str | None
-) -> None:
+def _draw(path: Path, name: str, address: str | None, hits: "list[Hit]", settings: Settings, inventories: str) -> None:
     from lookalike.catalogue.data_sets import locate
     from lookalike.io.fetch import FetchOptions
     from lookalike.report.pages import write_results

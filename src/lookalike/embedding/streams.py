@@ -1,13 +1,12 @@
 """The little that the pipeline's threads need from CUDA. The same calls work on a CPU."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
-log = logging.getLogger("lookalike")
+from lookalike.progress import log
 
 
 @contextmanager

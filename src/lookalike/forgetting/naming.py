@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from lookalike.errors import UsageError
-from lookalike.forgetting.traces import UNREADABLE, read_parts
+from lookalike.forgetting.traces import read_parts
 from lookalike.images.decoding import content_hash
 from lookalike.io import storage
 from lookalike.io.locations import absolute, join, public_uri, redact
+from lookalike.io.tables import UNREADABLE, is_among, rows_among
 from lookalike.io.threads import read_ahead
 from lookalike.records.manifest import CHANGES_FILE, ITEMS_FILE
-from lookalike.store.masking import is_among, rows_among
 from lookalike.store.store import Store
 from lookalike.store.takedowns import masked
 from lookalike.store.versions import Version
@@ -96,7 +96,7 @@ def _in_version(store: Store, version: str, column: str, names: list[str]) -> Co
     contents: Contents = {}
     for table in CHANGES_FILE, ITEMS_FILE:
         with suppress(*UNREADABLE):
-            found = rows_among(join(store.versions.folder(version), table), column, names, [column, "content_hash"])
+            found = rows_among(join(store.versions.folder(version), table), {column: names}, [column, "content_hash"])
             contents |= {row[column]: row["content_hash"] for row in found.drop_null().to_pylist()}
     return contents
 

@@ -24,14 +24,15 @@ from lookalike.index.reader import IndexReader
 from lookalike.index.removing import lists_around, remove_rows
 from lookalike.index.state import QUANTIZER_FILE, Previous
 from lookalike.io import storage
-from lookalike.io.locations import is_local, join
+from lookalike.io.locations import join
+from lookalike.io.tables import is_among
 from lookalike.io.workspace import Workspace
 from lookalike.model.head import apply_head, load_head
 from lookalike.plan.items import count_different
 from lookalike.records.manifest import ITEMS_FILE, MODEL_FOLDER, REJECTED_FILE, REPORT_FILE, Manifest
 from lookalike.records.model import HEAD_FILE
 from lookalike.store import checksums, documents
-from lookalike.store.masking import is_among, mask_items
+from lookalike.store.masking import mask_items
 from lookalike.store.parts import backbone_of
 from lookalike.store.store import Store
 from lookalike.store.takedowns import REASON
@@ -169,13 +170,7 @@ class Rewrite:
 
     def _sound(self, name: str) -> Path:
         """A local copy that matches its checksum, so that damage never gets a new one."""
-        path = Path(self._source if is_local(self._source) else self._scratch, name)
-        if not is_local(self._source):
-            with suppress(FileNotFoundError):
-                storage.download(self._at(name), path)
-        if checksums.describe(path) != self._manifest.files[name]:
-            raise DamagedError(f"{name} of {self._manifest.version} is damaged.")
-        return path
+        return checksums.sound_copy(self._source, self._manifest, name, self._scratch)
 
 
 def _copy_table(

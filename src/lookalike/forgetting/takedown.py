@@ -11,13 +11,13 @@ from lookalike.errors import UsageError
 from lookalike.forgetting.naming import Photo, Request, find_photos
 from lookalike.forgetting.replacing import Replacement, replace_versions
 from lookalike.forgetting.sweeping import sweep
-from lookalike.forgetting.traces import UNREADABLE, Traces
+from lookalike.forgetting.traces import Traces
 from lookalike.io.locations import join
+from lookalike.io.tables import UNREADABLE, rows_among
 from lookalike.io.workspace import Workspace
 from lookalike.records.manifest import ITEMS_FILE, Manifest
 from lookalike.records.model import TRAINED_ON_FILE
 from lookalike.settings import Settings
-from lookalike.store.masking import rows_among
 from lookalike.store.snapshot import Snapshot
 from lookalike.store.store import Store
 
@@ -79,7 +79,8 @@ def forget(settings: Settings, request: Request, *, dry_run: bool = False) -> Fo
         # From here on, every job that writes a part or a version looks for takedowns once it has.
         traces = Traces(store, blocked | asked)
         replaced = replace_versions(workspace, snapshot, traces)
-        files, running = sweep(snapshot, traces)
+        withdrawn = [each.version for each in replaced if each.outcome == "replaced" or not each.is_live]
+        files, running = sweep(snapshot, traces, withdrawn)
     stored, release = traces.contents(), store.releases.latest()
     return ForgetSummary(
         dry_run=dry_run,
@@ -101,7 +102,7 @@ def _live_items(store: Store, live: Manifest | None, hashes: Collection[bytes]) 
     if live:
         with suppress(*UNREADABLE):
             location = join(store.versions.folder(live.version), ITEMS_FILE)
-            return rows_among(location, "content_hash", hashes, ["id", "uri", "content_hash"]).to_pylist()
+            return rows_among(location, {"content_hash": hashes}, ["id", "uri", "content_hash"]).to_pylist()
     return []
 
 
@@ -122,6 +123,6 @@ def _trained_on(store: Store, live: Manifest | None, hashes: Collection[bytes]) 
     for model in store.models.all():
         location = store.at("models", model.fingerprint, TRAINED_ON_FILE)
         with suppress(*UNREADABLE):
-            if rows_among(location, "hash", hashes, ["hash"]):
+            if rows_among(location, {"hash": hashes}, ["hash"]):
                 found.append(TrainedModel(model.fingerprint, model.name, model.fingerprint == in_use))
     return found

@@ -12,19 +12,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from lookalike.errors import DamagedError
 from lookalike.io import storage
 from lookalike.io.locations import join
+from lookalike.io.tables import UNREADABLE, is_among, rows_among
 from lookalike.io.threads import read_ahead
 from lookalike.records.manifest import CHANGES_FILE, ITEMS_FILE
 from lookalike.store.hashes import fixed_bytes
-from lookalike.store.masking import is_among, rows_among, shows
+from lookalike.store.masking import shows
 from lookalike.store.parts import PartDamagedError, PartGoneError, Parts
 from lookalike.store.store import Store
 from lookalike.store.takedowns import MASK, masked, public_id
 
-UNREADABLE = FileNotFoundError, DamagedError
-"""What `rows_among` raises for a table that is lost."""
 _ITEM = ["id", "uri", "label", "content_hash"]
 
 Part = tuple[Parts, str]
@@ -67,11 +65,11 @@ class Traces:
         if version not in self._items:
             self._items[version] = None
             with suppress(*UNREADABLE):
-                found = self._items[version] = rows_among(self._location(version), "content_hash", self.hashes, _ITEM)
+                found = self._items[version] = rows_among(self._location(version), {"content_hash": self.hashes}, _ITEM)
                 self._note_addresses(found)
                 self._note_ids(found)
             with suppress(*UNREADABLE):  # Its changes name what it removed, which nothing else may still do.
-                removed = rows_among(self._location(version, CHANGES_FILE), "content_hash", self.hashes, _ITEM)
+                removed = rows_among(self._location(version, CHANGES_FILE), {"content_hash": self.hashes}, _ITEM)
                 self._note_addresses(removed)
                 self._note_ids(removed)
         return self._items[version]
@@ -79,7 +77,7 @@ class Traces:
     def are_listed_in(self, table: str) -> bool:
         """Whether the table at this location has one of the addresses. The ids that it gives them are noted."""
         with suppress(*UNREADABLE):
-            self._note_ids(found := rows_among(table, "uri", self.addresses, ["id", "uri"]))
+            self._note_ids(found := rows_among(table, {"uri": self.addresses}, ["id", "uri"]))
             return bool(found)
         return False
 
@@ -96,7 +94,7 @@ class Traces:
         """A name that the live version gives to another photo is that photo's now."""
         with suppress(*UNREADABLE):
             for column, names in ("uri", self.addresses), ("id", self.ids):
-                found = rows_among(self._location(live), column, names, _ITEM)
+                found = rows_among(self._location(live), {column: names}, _ITEM)
                 names -= set(found.filter(pc.invert(is_among(found["content_hash"], self.hashes)))[column].to_pylist())
 
     def stored_vectors(self, backbone: str, dim: int) -> NDArray[np.float32]:

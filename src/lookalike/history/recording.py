@@ -17,21 +17,20 @@ from typing import Any
 
 from lookalike.errors import RefusedError, explained
 from lookalike.history.runs import HEARTBEAT, Runs, new_name
-from lookalike.io.locations import redact
+from lookalike.io.locations import IMAGE_EXTENSION, redact
 from lookalike.progress import log
 from lookalike.records.run import Outcome, RunRecord
 from lookalike.records.summary import CandidateRefusedError, RunSummary
 from lookalike.records.unfetched import Unfetched
 from lookalike.store import leases
 from lookalike.store.layout import Layout
-from lookalike.store.takedowns import IMAGE_SUFFIX
 
 TRIAL = "trial"
 """The job of a reindex or a rollout with `--sample`, which must not pass for last night's."""
 # This suits both `re` and RE2. A photo can be taken down, so a record keeps no more of an address than its host.
 ADDRESS = (
     r"(?i)([a-z][a-z0-9+.-]*://[^/?#\s]*)[/?#]\S*[^\s.,:;)'\"]"
-    r"|(?:\B/[^:'\"\n]*?|\b\w[^\s:'\"]{0,300}?)" + IMAGE_SUFFIX
+    r"|(?:\B/[^:'\"\n]*?|\b\w[^\s:'\"]{0,300}?)" + IMAGE_EXTENSION + r"\b"
 )
 _MAX_MESSAGE_CHARS = 2000
 

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from lookalike.history.recording import ADDRESS
-from lookalike.io import sql, storage
+from lookalike.io import sql
+from lookalike.io.tables import read_table
 from lookalike.plan.shards import FAILURE_SCHEMA
 from lookalike.records.manifest import ITEMS_FILE, REJECTED_FILE
 from lookalike.records.unfetched import Host, Unfetched
@@ -45,8 +43,7 @@ def find_unfetched(
     `folder` has the items and the rejections. Neither has the URI of a photo that was taken down, so that isn't missed.
     Writes `stale_items`, if there are any. That table has `id_md5`, since an id may be an address, and `reason`.
     """
-    tables = (pq.read_table(pa.BufferReader(storage.read_bytes(location))) for location in failures)
-    sql.load(db, "failures", FAILURE_SCHEMA, tables)
+    sql.load(db, "failures", FAILURE_SCHEMA, map(read_table, failures))
     db.execute(f"""
         CREATE VIEW items AS SELECT id, uri FROM {sql.parquet([folder / ITEMS_FILE])};
         CREATE VIEW wanted AS SELECT uri FROM items UNION ALL SELECT uri FROM {sql.parquet([folder / REJECTED_FILE])};

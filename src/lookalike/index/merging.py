@@ -1,6 +1,5 @@
 """Codes from the shards and from the previous index, put together one file at a time."""
 
-import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +32,7 @@ from lookalike.index.truth import DEPTH, Truth
 from lookalike.index.vectors import slices
 from lookalike.io import storage
 from lookalike.io.locations import join
+from lookalike.progress import log
 from lookalike.records.index import IndexFile
 
 
@@ -67,7 +67,7 @@ def _write_file(
         _FileMerge(build, file, index, old_files).fill()
     except INTERNALS_CHANGED as error:
         message = "FAISS %s can't take ready codes (%r), so it encodes the vectors again, which is slower."
-        logging.getLogger("lookalike").warning(message, faiss.__version__, error)
+        log.warning(message, faiss.__version__, error)
         index = quantizer.empty_index()
         for _, vectors in build.vectors.read(np.arange(file.first_row, file.first_row + file.rows)):
             index.add(widen(vectors))

@@ -1,6 +1,5 @@
 """The first step: decide what is carried over, learn what is not, draw the queries and cut the shards."""
 
-import logging
 import uuid
 from dataclasses import replace
 from itertools import pairwise
@@ -28,10 +27,9 @@ from lookalike.index.truth import QUERIES, Truth, is_held_out
 from lookalike.index.vectors import Vectors, gather
 from lookalike.io import storage
 from lookalike.io.locations import join
+from lookalike.progress import log
 from lookalike.records.index import IndexInfo
 from lookalike.settings.index import IndexSettings
-
-log = logging.getLogger("lookalike")
 
 _STALE_SHARE = 0.02
 

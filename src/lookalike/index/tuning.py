@@ -1,6 +1,5 @@
 """The cheapest search settings that reach the recall target, saved inside the files."""
 
-import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from lookalike.index.plan import Build
 from lookalike.index.reader import GATED_K, IndexReader
 from lookalike.index.state import KEYS_FILE, SIZES_FILE, TRUTH_FILE, Condition, History, seal
 from lookalike.index.truth import MOST_COPIES, Truth
+from lookalike.progress import log
 from lookalike.records.index import IndexInfo, Trial
 
 Search = dict[str, int]
@@ -112,7 +112,7 @@ def _proving_ground(
                 copy_with_dead_ends(dest / file.name, folder / file.name, np.flatnonzero(np.isin(own, chosen)), own)
         except INTERNALS_CHANGED as error:
             message = "FAISS %s hides its graph (%r), so new photos may get a little less recall than was measured."
-            logging.getLogger("lookalike").warning(message, faiss.__version__, error)
+            log.warning(message, faiss.__version__, error)
             folder = dest
         yield folder, truth
 

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 # These patterns suit both `re` and RE2, so that whole columns are cleaned by the same rules as single URLs.
 URL = r"^[A-Za-z][A-Za-z0-9+.-]+(?:::[A-Za-z][A-Za-z0-9+.-]+)*://"
 HTTP = r"(?i)^https?://"
+IMAGE_EXTENSION = r"\.(?:jpe?g|jpe|jfif|pjpe?g|mpo|a?png|webp|avifs?|hei[cf]s?|hif|gif|tiff?|bmp|dib)"
 # Outside HTTP a bare name before the @ is no secret: Azure puts the container there.
 USERINFO = r"(?i)(https?://)[^/?#\s]*@|(://)[^/:\s]*:[^/\s]*@"
 _SECRET_NAMES = (

@@ -2,10 +2,12 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -14,6 +16,8 @@ from lookalike.io.threads import usable_cores
 
 Connection = duckdb.DuckDBPyConnection
 BATCH_ROWS = 65_536
+# Few enough to stay in the cache, and out of the garbage collector's way.
+_PIECE_ROWS = 512
 # With less than this for each thread, DuckDB fails instead of spilling.
 _THREAD_BYTES = 256 * 2**20
 
@@ -64,6 +68,18 @@ def load(db: Connection, name: str, schema: pa.Schema, batches: Iterable[pa.Tabl
         db.register("batch", batch)
         db.execute(f"INSERT INTO {name} FROM batch")
     db.unregister("batch")
+
+
+def load_rows(db: Connection, name: str, schema: pa.Schema, rows: Iterable[Sequence[Any]]) -> None:
+    """As `load`, from rows of Python's values."""
+    pieces = (pa.record_batch(list(zip(*piece, strict=True)), schema) for piece in _batched(rows, _PIECE_ROWS))
+    tables = (pa.Table.from_batches(some).combine_chunks() for some in _batched(pieces, BATCH_ROWS // _PIECE_ROWS))
+    load(db, name, schema, tables)
+
+
+def _batched(things: Iterable[Any], count: int) -> Iterator[list[Any]]:
+    left = iter(things)
+    return iter(lambda: list(islice(left, count)), [])
 
 
 def batches(db: Connection, query: str) -> Iterable[pa.RecordBatch]:

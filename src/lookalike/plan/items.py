@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from lookalike.catalogue.listing import Listing, addresses_of
 from lookalike.embedding.options import EmbedOptions
-from lookalike.io import storage
 from lookalike.io.sql import identifier, parquet
+from lookalike.io.tables import read_table
 from lookalike.io.workspace import Workspace
 from lookalike.plan.empty import nothing_to_index
 from lookalike.plan.ledger import Ledger
@@ -94,7 +94,7 @@ def collect_items(ledger: Ledger, listing: Listing, model: ModelInfo | None, fai
     folder = ledger.workspace.scratch()
     directory = ledger.workspace.scratch() / "directory.npy"
     with ledger.joined(listing) as db:
-        failed = [pq.read_table(pa.BufferReader(storage.read_bytes(at))) for at in failures]
+        failed = list(map(read_table, failures))
         db.register("failures", pa.concat_tables([FAILURE_SCHEMA.empty_table(), *failed]))
         live_items = ledger.snapshot.live_file(ITEMS_FILE) if failed else None
         live = parquet([live_items]) if live_items else "(SELECT uri, uri AS id FROM failures LIMIT 0)"

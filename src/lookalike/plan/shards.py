@@ -18,6 +18,7 @@ from lookalike.embedding.options import Embedded, EmbedOptions, Outcome
 from lookalike.io import storage
 from lookalike.io.locations import is_local, join
 from lookalike.io.packed import file_of
+from lookalike.io.tables import read_table, write_table
 from lookalike.io.worker_files import worker_copy
 from lookalike.plan.ledger import Ledger
 from lookalike.plan.pending import Pending
@@ -121,7 +122,7 @@ def sample_files(pending: Pending) -> list[str]:
 
 def embed_shard(shard: ImageShard, embedder: "Embedder", advance: Advance | None = None) -> EmbedStats:
     """Embed and store a shard's images. Running it twice stores duplicate rows, which readers tolerate."""
-    rows = pq.read_table(pa.BufferReader(storage.read_bytes(shard.rows)))
+    rows = read_table(shard.rows)
     addresses = (rows["uri"] if shard.signed is None else pc.coalesce(shard.signed, rows["uri"])).to_pylist()
     stored = []
     failures = []
@@ -177,7 +178,5 @@ def _as_rows(rows: pa.Table, result: Embedded, decoder: str) -> tuple[pa.Table, 
 
 def _write_table(folder: str, table: pa.Table) -> str:
     location = join(folder, f"{uuid4().hex}.parquet")
-    buffer = io.BytesIO()
-    pq.write_table(table, buffer)
-    storage.write_bytes(location, buffer.getvalue())
+    write_table(location, table)
     return location

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -74,12 +73,6 @@ def to_csv(table: pa.Table) -> bytes:
     ]
     sink = pa.BufferOutputStream()
     pyarrow.csv.write_csv(pa.table(columns, table.column_names), sink)
-    return sink.getvalue().to_pybytes()
-
-
-def to_parquet(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink)
     return sink.getvalue().to_pybytes()
 
 

@@ -246,3 +246,8 @@ class Manifest:
     @property
     def fingerprint(self) -> str | None:
         return self.model.fingerprint if self.model else None
+
+    @property
+    def searched_files(self) -> list[str]:
+        """What a search by vector reads."""
+        return [ITEMS_FILE, *(file.name for file in self.index.files)]

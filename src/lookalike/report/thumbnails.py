@@ -2,7 +2,6 @@
 
 import base64
 import io
-import logging
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,8 +11,7 @@ from dataclasses import replace
 from lookalike.images.decoding import ImageError, open_image
 from lookalike.io.fetch import Fetched, Fetcher, FetchOptions
 from lookalike.io.packed import place_of
-
-log = logging.getLogger("lookalike")
+from lookalike.progress import log
 
 _SIDE_PX = 192
 _FETCHERS, _DECODERS = 16, 2

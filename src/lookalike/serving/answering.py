@@ -12,7 +12,6 @@ from lookalike.errors import NotFoundError, UsageError
 from lookalike.following import Follower
 from lookalike.images.decoding import ImageError
 from lookalike.io.fetch import FetchOptions
-from lookalike.io.locations import is_http
 from lookalike.io.threads import usable_cores
 from lookalike.search import Hit, Searcher
 from lookalike.serving.lanes import Lane
@@ -51,8 +50,7 @@ class Answerer:
 
         with _refusing():
             uris = searcher.table.take(searcher.table.rows_of(ids))["uri"].to_pylist()
-        store = Store(self._follower.source)
-        inventories = None if is_http(store.location) else store.inventories(searcher.manifest.catalogue)
+        inventories = Store(self._follower.source).inventories(searcher.manifest.catalogue)
         addresses = locate(filter(None, uris), inventories)
         made = make_thumbnails(addresses.values(), self._fetch)
         return {id: made[addresses[uri]] for id, uri in zip(ids, uris, strict=True) if uri and addresses[uri] in made}

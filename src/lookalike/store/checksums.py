@@ -3,12 +3,14 @@
 import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+from lookalike.errors import DamagedError
 from lookalike.io import storage
 from lookalike.io.digests import read_digest
-from lookalike.io.locations import join
-from lookalike.records.manifest import FileInfo
+from lookalike.io.locations import is_local, join
+from lookalike.records.manifest import FileInfo, Manifest
 
 Files = Mapping[str, FileInfo]
 """By name below a folder, with forward slashes."""
@@ -34,6 +36,22 @@ def mismatches(folder: str | Path, files: Files) -> list[str]:
     """The files that are missing from `folder`, or differ."""
     found = describe_files(folder, files)
     return [name for name, file in files.items() if found.get(name) != file]
+
+
+def require(folder: str | Path, manifest: Manifest, names: Iterable[str]) -> None:
+    """Raise unless these files of a version are the ones that its manifest describes."""
+    if wrong := mismatches(folder, {name: manifest.files[name] for name in names}):
+        raise DamagedError(f"{wrong[0]} of {manifest.version} is missing or damaged: it fails its checksum.")
+
+
+def sound_copy(folder: str, manifest: Manifest, name: str, scratch: Path) -> Path:
+    """One file of the version in `folder`, checked: itself, or a download under the same name in `scratch`."""
+    local = Path(folder) if is_local(folder) else scratch
+    if not is_local(folder):
+        with suppress(FileNotFoundError):
+            storage.download(join(folder, *name.split("/")), local / name)
+    require(local, manifest, [name])
+    return local / name
 
 
 def restore(location: str, file: FileInfo, copies: Iterable[str]) -> bool:

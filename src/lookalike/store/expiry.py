@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 
 from lookalike.io import storage
 from lookalike.io.locations import join
+from lookalike.io.tables import PARQUET_ERRORS, read_table, write_table
 from lookalike.io.workspace import Workspace
 from lookalike.progress import log
 from lookalike.records.manifest import ITEMS_FILE, Manifest
 from lookalike.store.hashes import HASH_TYPE
 from lookalike.store.key_table import load_keys
-from lookalike.store.masking import PARQUET_ERRORS
 from lookalike.store.parts import KEY_SCHEMA, backbone_of
 from lookalike.store.store import Store
 from lookalike.store.versions import STATE_FOLDER, Version
@@ -61,8 +61,10 @@ def find_expired(workspace: Workspace, store: Store, present: Sequence[Version],
             # An image that was read again since, as by a backfill, was in a catalogue then.
             query = "SELECT hash, greatest(coalesce(since, ?), seen) AS since FROM idle LEFT JOIN notes USING (hash)"
             notes = db.sql(query, params=[now]).to_arrow_table().cast(_NOTES)
-        if store.writable:
-            _write_notes(location, notes)
+        if store.writable and len(notes):
+            write_table(location, notes)
+        elif store.writable:
+            storage.delete(location)
         is_old = pc.field("since") <= pa.scalar(now - timedelta(days=days), _NOTES.field("since").type)
         expired[backbone] = notes.filter(is_old)["hash"].combine_chunks()
     for entry in storage.list_files(store.at(_FOLDER)) if store.writable else ():
@@ -80,13 +82,5 @@ def _used(store: Store, manifests: Sequence[Manifest]) -> Iterator[pa.Table]:
 
 def _read_notes(location: str) -> pa.Table:
     with suppress(*PARQUET_ERRORS):
-        file = pq.ParquetFile(pa.BufferReader(storage.read_bytes(location)), page_checksum_verification=True)
-        return file.read().select(_NOTES.names).cast(_NOTES)
+        return read_table(location).select(_NOTES.names).cast(_NOTES)
     return _NOTES.empty_table()
-
-
-def _write_notes(location: str, notes: pa.Table) -> None:
-    if not len(notes):
-        return storage.delete(location)
-    pq.write_table(notes, sink := pa.BufferOutputStream(), write_page_checksum=True)
-    return storage.write_bytes(location, sink.getvalue())

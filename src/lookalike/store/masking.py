@@ -1,47 +1,13 @@
-"""Finding what was taken down in tables, and taking its vector and address out of them."""
+"""Taking the vector and the address of what was taken down out of tables."""
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from lookalike.errors import DamagedError
-from lookalike.io import storage
-from lookalike.io.locations import redact
+from lookalike.io.tables import is_among
 from lookalike.store.hashes import HASH_TYPE
 from lookalike.store.takedowns import MASK, REASON, masked, public_id
-
-PARQUET_ERRORS = OSError, ValueError, KeyError, pa.ArrowException
-
-
-def is_among(column: pa.ChunkedArray, values: Collection[bytes] | Collection[str]) -> pa.ChunkedArray:
-    return pc.is_in(column, pa.array(list(values), column.type))
-
-
-def rows_among(
-    location: str, column: str, values: Collection[bytes] | Collection[str], names: Sequence[str]
-) -> pa.Table:
-    """The columns `names` of the rows of a Parquet file whose `column` has one of `values`, and each one's `row`."""
-
-    def read(file: pq.ParquetFile) -> pa.Table:
-        found = [file.schema_arrow.empty_table().select(names).append_column("row", pa.array([], pa.int64()))]
-        start = 0
-        for group in range(file.num_row_groups):
-            rows = pc.indices_nonzero(is_among(file.read_row_group(group, [column])[column], values)).cast(pa.int64())
-            if len(rows):
-                found.append(file.read_row_group(group, names).take(rows).append_column("row", pc.add(rows, start)))
-            start += file.metadata.row_group(group).num_rows
-        (table := pa.concat_tables(found)).validate(full=True)
-        return table
-
-    with suppress(*PARQUET_ERRORS), storage.open_read(location) as stream:
-        return read(pq.ParquetFile(stream))
-    data = storage.read_bytes(location)  # A bad connection fails here too, and bad bytes only below.
-    with suppress(*PARQUET_ERRORS):
-        return read(pq.ParquetFile(pa.BufferReader(data)))
-    raise DamagedError(f"{redact(location)} is damaged.")
 
 
 def mask_items(items: pa.Table, which: pa.ChunkedArray) -> pa.Table:

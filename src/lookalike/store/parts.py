@@ -22,11 +22,12 @@ from numpy.typing import NDArray
 
 from lookalike.errors import LookalikeError
 from lookalike.io import storage
+from lookalike.io.tables import PARQUET_ERRORS
 from lookalike.progress import log
 from lookalike.records.manifest import Manifest
 from lookalike.store.hashes import HASH_TYPE, Hashes, to_arrow
 from lookalike.store.layout import Layout
-from lookalike.store.masking import PARQUET_ERRORS, masked_part
+from lookalike.store.masking import masked_part
 from lookalike.store.takedowns import Takedowns
 
 T = TypeVar("T")

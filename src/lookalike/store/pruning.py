@@ -109,9 +109,7 @@ def _stray_files(store: Store, kept: set[str], retired: set[str], cutoff: dateti
 
 def _unused_supplied_vectors(store: Store, in_use: list[Version]) -> list[str]:
     """They are copies of a catalogue's own, which a refused run left, and which a later run would take in again."""
-    used = {
-        parts.supplied_space(each.manifest.index.dim) for each in in_use if each.manifest and not each.manifest.model
-    }
+    used = {parts.backbone_of(each.manifest) for each in in_use if each.manifest}
     names = (name for name in storage.list_folders(store.at("vectors")) if name.startswith(parts.SUPPLIED))
     return [store.at("vectors", name) for name in names if name not in used]
 

@@ -9,7 +9,6 @@ from uuid import uuid4
 
 from lookalike.errors import DamagedError
 from lookalike.io import storage
-from lookalike.io.locations import is_local, join
 from lookalike.progress import log
 from lookalike.records.manifest import Manifest
 from lookalike.store import checksums, versions
@@ -33,7 +32,7 @@ class Snapshot:
         self.damage: list[str] = []
         self._scratch, self._single_writer, self._may_lack_live = scratch, single_writer, may_lack_live
         self._lease: Lease | None = None
-        self._is_sound: dict[str, bool] = {}
+        self._live_files: dict[str, Path | None] = {}
 
     @cached_property
     def release(self) -> Release | None:
@@ -92,14 +91,13 @@ class Snapshot:
         """A local copy of a file of the live version, which is read once. None if it is damaged, or none is live."""
         if self.live is None:
             return None
-        location = join(self.store.versions.folder(self.live.version), name)
-        path = Path(location) if is_local(location) else self._scratch / name
-        if name not in self._is_sound:
-            if not is_local(location):
-                with suppress(FileNotFoundError):
-                    storage.download(location, path)
-            self._is_sound[name] = checksums.describe(path) == self.live.files[name]
-        return path if self._is_sound[name] else None
+        if name not in self._live_files:
+            folder = self.store.versions.folder(self.live.version)
+            try:
+                self._live_files[name] = checksums.sound_copy(folder, self.live, name, self._scratch)
+            except DamagedError:
+                self._live_files[name] = None
+        return self._live_files[name]
 
     def mend_live(self) -> bool:
         """Read every file of the live version, and restore its model's. Returns whether it is whole afterwards."""

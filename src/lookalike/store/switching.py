@@ -102,9 +102,9 @@ def _holds_takedown(store: Store, version: str) -> bool:
     """As it may where `forget` was cut short, or the run that wrote it was."""
     if not (hashes := store.takedowns.hashes()):
         return False
-    from lookalike.store.masking import rows_among
+    from lookalike.io.tables import rows_among
 
-    return bool(len(rows_among(join(store.versions.folder(version), ITEMS_FILE), "content_hash", hashes, ["id"])))
+    return bool(len(rows_among(join(store.versions.folder(version), ITEMS_FILE), {"content_hash": hashes}, ["id"])))
 
 
 def _doubted(store: Store, candidate: Manifest) -> list[Finding]:

@@ -10,15 +10,15 @@ from datetime import UTC, datetime
 
 from lookalike.errors import DamagedError
 from lookalike.io import storage
+from lookalike.io.locations import IMAGE_EXTENSION
 from lookalike.io.threads import read_ahead
 from lookalike.store.layout import TAKEDOWNS, Layout
 
 REASON = "taken down"
 MASK = "taken-down:"
-IMAGE_SUFFIX = r"\.(?:jpe?g|png|webp|gif|avif|tiff?|bmp|hei[cf])\b"
 _COPIES = "json", "spare"
 _RECORD = re.compile(r"([0-9a-f]{32})\.(?:json|spare)")
-_LIKE_AN_ADDRESS = re.compile(f"(?i)://|{IMAGE_SUFFIX}")
+_LIKE_AN_ADDRESS = re.compile(rf"(?i)://|{IMAGE_EXTENSION}\b")
 
 
 def masked(name: str) -> str:

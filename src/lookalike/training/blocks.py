@@ -1,6 +1,5 @@
 """The last blocks of a backbone, and a cache on disk of what they are given."""
 
-import logging
 import shutil
 from collections.abc import Iterator
 from itertools import islice
@@ -20,7 +19,7 @@ from lookalike.io.fetch import Fetched, Fetcher, FetchError
 from lookalike.io.threads import read_ahead, usable_cores
 from lookalike.model.backbone import load_backbone
 from lookalike.model.identity import read_info
-from lookalike.progress import track
+from lookalike.progress import log, track
 from lookalike.store.hashes import Hashes
 from lookalike.training.augmentation import augment
 from lookalike.training.class_token import narrow_to_class_token
@@ -83,7 +82,7 @@ class Blocks:
         before = torch.cat(vectors)
         found[~before.isfinite().all(dim=1).numpy()] = b""
         if unusable := np.count_nonzero(found == b""):
-            logging.getLogger("lookalike").warning("%d images can't be read or decoded, and are left out.", unusable)
+            log.warning("%d images can't be read or decoded, and are left out.", unusable)
         return found, before
 
     def forward(self, rows: Rows, random: np.random.Generator, memory_bytes: int) -> Tensor:

@@ -1,7 +1,6 @@
 """The training loop and its checkpoint. A step depends on the state and its number, never on how the run got there."""
 
 import json
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -14,15 +13,13 @@ from torch import Tensor, nn
 
 from lookalike.errors import LookalikeError
 from lookalike.io import storage
-from lookalike.progress import track
+from lookalike.progress import log, track
 from lookalike.training.recipe import Recipe
 
 CHECKPOINT_EVERY_S = 30.0
 _WARM_UP = 0.1
 _PROXY_SPEED = 10
 """A proxy is pulled only by the batches that hold its label, so it needs longer strides than the model."""
-
-log = logging.getLogger("lookalike")
 
 
 def optimise(

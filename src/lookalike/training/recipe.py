@@ -1,6 +1,5 @@
 """The numbers that a run trains with: the settings where given, else what suits the way of training."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -107,7 +106,6 @@ def choose_recipe(settings: TrainingSettings, inputs: Inputs, roles: Roles, most
         loss, why = "infonce", "each view is compared with catalogue photos, as in a search"
     else:
         loss, why = choose_loss(sizes, batch_size, per_label)
-    logging.getLogger("lookalike").info("Loss: %s (%s).", loss, why)
     blocks = 0 if inputs == "vectors" else choose_blocks(settings, mostly_views)
     rate = settings.learning_rate or usual.learning_rate / (max(blocks, 1) if mostly_views else 1)
     share = share_of_scenes(roles)

@@ -18,6 +18,7 @@ from lookalike.io import storage
 from lookalike.io.locations import join
 from lookalike.model.identity import read_info
 from lookalike.model.packaging import package_tuned
+from lookalike.progress import log
 from lookalike.quality.labels import KS, Side, rank
 from lookalike.quality.trained_on import write_trained_on
 from lookalike.records.model import TRAINING_FILE, ModelInfo
@@ -75,6 +76,7 @@ def finetune(
         learner.keep(0)
         rounds.append(_train(learner, roles, settings, info, checkpoints))
     recipe, curve, _ = rounds[-1]
+    log.info("Loss: %s (%s).", recipe.loss, recipe.why)
 
     seen = np.concatenate([roles.validation, roles.catalogue])
     before, after = (
