@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, overload
 
 import numpy as np
@@ -55,8 +56,9 @@ class Results(Sequence[list[Hit]]):
 @fork_safe
 def hit_lists(scores: NDArray[np.float32], rows: NDArray[np.int64], table: ItemTable) -> Iterator[list[Hit]]:
     found = rows >= 0
+    items = zip(table.cells(rows[found]), scores[found].tolist(), strict=True)
     hits = (
-        Hit(item.pop("id"), item.pop("uri"), score, item.pop("label"), item.pop("category"), item)
-        for item, score in zip(table.records(rows[found]), scores[found].tolist(), strict=True)
+        Hit(id, uri, score, label, category, dict(zip(table.kept, kept, strict=True)))
+        for (id, uri, label, category, *kept), score in items
     )
-    return ([next(hits) for _ in range(count)] for count in found.sum(axis=1).tolist())
+    return (list(islice(hits, count)) for count in found.sum(axis=1).tolist())

@@ -104,7 +104,7 @@ def make_app(follower: Follower, access: Access, fetch: FetchOptions) -> FastAPI
             "items": manifest.index.count,
             "dim": manifest.index.dim,
             "model": model and {"name": model.name, "fingerprint": model.fingerprint, "text": model.text},
-            "columns": [name for name in searcher.table.columns if name != "content_hash"],
+            "columns": searcher.table.shown,
             "problem": follower.problem,
         }
 

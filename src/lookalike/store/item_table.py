@@ -17,6 +17,7 @@ from lookalike.errors import NotFoundError, UsageError
 
 _CHUNK_ROWS = 65_536
 _FEW_ROWS = 128
+_OWN = "id", "uri", "label", "category"
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,13 @@ class ItemTable:
         sizes = [self._file.metadata.row_group(group).num_rows for group in range(self._file.num_row_groups)]
         self._starts: list[int] = np.cumsum([0, *sizes]).tolist()
         self._groups: dict[int, pa.Table] = {}
-        self._cells: dict[int, list[tuple[str, pa.ChunkedArray]]] = {}
+        self._arrays: dict[int, list[pa.Array | pa.ChunkedArray | None]] = {}
         self._ids: dict[int, pa.ChunkedArray] = {}
         self._encoded: dict[str, Encoded] = {}
         self._lock = threading.Lock()
         self.columns: list[str] = self._file.schema_arrow.names
-        self._shown = [name for name in self.columns if name != "content_hash"]
+        self.kept = [name for name in self.columns if name not in (*_OWN, "content_hash")]
+        self.shown = [*_OWN, *self.kept]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -50,25 +52,25 @@ class ItemTable:
     def take(self, rows: NDArray[np.int64]) -> pa.Table:
         return _gather(self._file.schema_arrow, np.array(self._starts), self._group, rows)
 
-    def records(self, rows: NDArray[np.int64]) -> list[dict[str, Any]]:
-        """The rows as a user sees them. A few are read cell by cell, since each call of Arrow's `take` costs more."""
+    def cells(self, rows: NDArray[np.int64]) -> list[Sequence[Any]]:
+        """The values of `shown` for each row. A few are read one by one: each call of Arrow's `take` costs more."""
         if len(rows) > _FEW_ROWS:
-            return self.take(rows).select(self._shown).to_pylist()
-        records = []
+            return list(zip(*self.take(rows).select(self.shown).to_pydict().values(), strict=True))
+        found: list[Sequence[Any]] = []
         for row in rows.tolist():
             group = bisect_right(self._starts, row) - 1
-            if group not in self._cells:
-                self._cells[group] = [(name, self._group(group)[name]) for name in self._shown]
+            if group not in self._arrays:
+                self._arrays[group] = [_quickest(self._group(group)[name]) for name in self.shown]
             place = row - self._starts[group]
-            records.append({name: column[place].as_py() for name, column in self._cells[group]})
-        return records
+            found.append([None if array is None else array[place].as_py() for array in self._arrays[group]])
+        return found
 
     def encoded(self, column: str) -> Encoded:
         """`size` also names the kept column that is published as `catalogue_size`. But a `score` is a hit's own."""
         if column not in self.columns and column != "score" and f"catalogue_{column}" in self.columns:
             column = f"catalogue_{column}"
         if column not in self.columns:
-            raise UsageError(f"This version has no column {column!r}. It has: {', '.join(self._shown)}.")
+            raise UsageError(f"This version has no column {column!r}. It has: {', '.join(self.shown)}.")
         if column not in self._encoded:
             with self._lock:
                 if column not in self._encoded:
@@ -111,6 +113,13 @@ def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
 def value_codes(column: pa.ChunkedArray) -> NDArray[np.int32]:
     """A number for each row, from 0 without gaps. Equal values share one, and each null has its own."""
     return _encode(column).codes
+
+
+def _quickest(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray | None:
+    """The form in which single values are read soonest. None where it has none."""
+    if column.null_count == len(column):
+        return None
+    return column.chunk(0) if column.num_chunks == 1 else column
 
 
 def _encode(column: pa.ChunkedArray) -> Encoded:
