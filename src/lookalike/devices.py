@@ -1,12 +1,14 @@
 """Which device a name stands for, and why a GPU can't be used when it can't."""
 
+import logging
 import os
 import warnings
 from functools import cache
 from pathlib import Path
 
 from lookalike.errors import UsageError
-from lookalike.progress import log
+
+log = logging.getLogger("lookalike")
 
 DRIVER_FILES = Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1")
 _BUILDS = "https://pytorch.org/get-started/locally"

@@ -4,12 +4,13 @@ import csv
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import lookalike
 from lookalike.demo import draw_catalogue
 from lookalike.images.decoding import content_hash
 from lookalike.quality.trained_on import read_trained_on
-from tests.support.runs import Shop, command
+from tests.support.runs import Shop, command, picture
 
 BRIEFLY = ("--steps", 2, "--max-scenes", 16)
 
@@ -70,3 +71,27 @@ def test_a_log_chooses_the_sampled_products_and_is_never_stored(studio):
     stored = b"".join(path.read_bytes() for path in Path(studio.store).rglob("*") if path.is_file())
     assert b"queries/" not in stored
     assert b"log.csv" not in stored
+
+
+def test_queries_may_name_items_and_are_not_trained_on_even_when_saved_again(studio):
+    rows = studio.rows()
+    studio.write([{"id": row["label"], "uri": row["uri"]} for row in rows])
+    Image.open(studio.folder / f"queries/{rows[0]['label']}/00.jpg").resize((56, 56)).save(studio.folder / "again.jpg")
+    (studio.folder / "new.jpg").write_bytes(picture(1))
+    log = write_log(studio, [("again.jpg", rows[0]["label"]), ("new.jpg", rows[1]["label"])])
+    tuned = studio.run("finetune", *BRIEFLY, "--photos", log, "--queries", studio.queries, "--rollout")
+    assert (tuned["status"], tuned["queries"]["used"]) == ("published", 36)
+    assert tuned["training"]["counts"]["labelled_photos"] == 1
+    assert "compared with none" in tuned["not_run"][0]
+    compared = command("compare", studio.catalogue, "--queries", studio.queries, "--model", studio.model, "--json")
+    assert compared.json["queries"]["used"] == 36
+
+
+def test_a_log_that_is_in_the_catalogue_or_names_no_product_is_refused(studio):
+    rows = studio.rows()
+    for logged, cause in [
+        ((rows[0]["uri"], ""), "are items of the catalogue"),
+        ((f"queries/{rows[0]['label']}/00.jpg", "Unsold"), "such as 'Unsold'"),
+        (("absent.jpg", ""), "(not found)"),
+    ]:
+        assert cause in studio.run("finetune", "--photos", write_log(studio, [logged]), status=2)

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from lookalike.embedding.options import EmbedOptions
-from lookalike.images.decoding import content_hash
+from lookalike.images.decoding import content_hash, opacity, open_image
 from lookalike.training.cutouts import cut_out
 from lookalike.training.examples import Examples
 from lookalike.training.making import make_scenes
@@ -78,3 +78,19 @@ def test_scenes_are_shared_among_a_products_photos_and_show_no_query_or_validati
     assert (made.cut_out, made.altered) == (2, 1)
     of_cutouts = np.array(made.addresses)[made.sources != np.array(content_hash(files["pair"][1]), "S16")]
     assert max(share_of(Image.open(address), GREEN) for address in of_cutouts) == 0
+
+
+def test_a_files_own_transparency_cuts_out_even_a_white_product(tmp_path):
+    photo = Image.new("RGBA", (200, 200))
+    ImageDraw.Draw(photo).rectangle((50, 30, 149, 169), "white")
+    ImageDraw.Draw(photo).rectangle((85, 85, 114, 114), (0, 0, 0, 0))
+    photo.save(path := tmp_path / "white.png")
+    cutout = cut_out(open_image(path.read_bytes()), opacity(path.read_bytes(), 10**6))
+    assert cutout.size == pytest.approx((100, 140), abs=4)
+    assert (cutout.getpixel((50, 70))[3], cutout.getpixel((20, 20))[3]) == (0, 255)
+    table = pa.table({"address": [str(path)], "label": ["shirt"], "scenes": [True]})
+    assert make_scenes(Examples(table, None, np.empty(0, "S16"), 0, 1), 0, EmbedOptions(), tmp_path).cut_out == 1
+
+
+def test_a_product_that_fills_the_frame_is_not_cut_down_to_its_print():
+    assert cut_out(studio(BLUE, "red")) is None

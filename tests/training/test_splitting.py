@@ -65,3 +65,11 @@ def test_a_large_catalogue_gives_as_many_products_as_the_scenes_go_round_and_fir
     parts, labels, _ = divide([size] * 100_000, max_scenes=400, first=np.array([7, 99_999]))
     assert len(parts.training) == 100 * size
     assert len(set(labels[parts.training]) | {7, 99_999}) == 100
+
+
+def test_with_scenes_a_product_is_given_up_only_for_a_reserve_that_can_pass_the_gate():
+    parts, labels, _ = divide([5] * 40, max_scenes=2400)
+    assert len(parts.training) == len(labels)
+    parts, labels, _ = divide([5] * 200, max_scenes=2400)
+    assert len(parts.reserved) >= 189
+    assert len(parts.training) + len(parts.reserved) == len(labels)

@@ -81,9 +81,8 @@ def _option(name: str, panel: str | None) -> inspect.Parameter:
     if field.annotation is bool:
         kind, flag = bool, f"{flag}/--no-{flag[2:]}"
     default = f" Default: {shown}." if (shown := shown_default(name)) else ""
-    option = typer.Option(
-        flag, help=f"{field.description}{default}", metavar=_metavar(field.annotation), rich_help_panel=panel
-    )
+    metavar = None if kind is bool else _metavar(field.annotation)
+    option = typer.Option(flag, help=f"{field.description}{default}", metavar=metavar, rich_help_panel=panel)
     return _parameter(name, Annotated[kind | None, option])
 
 
@@ -96,12 +95,12 @@ def shown_default(name: str) -> str:
     )
 
 
-def _metavar(annotation: Any) -> str | None:
+def _metavar(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation)) if len(get_args(annotation)) < 8 else "NAME"
     if get_args(annotation):
         return _metavar(get_args(annotation)[0])
-    return {int: "N", float: "NUMBER", ByteSize: "SIZE", bool: None}.get(annotation, "TEXT")
+    return {int: "N", float: "NUMBER", ByteSize: "SIZE", bool: "true|false"}.get(annotation, "TEXT")
 
 
 def _parameter(name: str, annotation: Any) -> inspect.Parameter:

@@ -1,5 +1,6 @@
 """The GPU lane: nvJPEG, then one resize launch for the batch."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,8 +16,9 @@ from lookalike.embedding.streams import mark, on_this_stream, own_stream
 from lookalike.errors import one_line
 from lookalike.images.trials import make_trials, trial_fault
 from lookalike.io.threads import DaemonThreads
-from lookalike.progress import log
 from lookalike.records.model import Preprocessing
+
+log = logging.getLogger("lookalike")
 
 THREADS = 3
 _FAILURES_IN_A_ROW = 10

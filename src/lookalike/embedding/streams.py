@@ -1,12 +1,13 @@
 """The little that the pipeline's threads need from CUDA. The same calls work on a CPU."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
-from lookalike.progress import log
+log = logging.getLogger("lookalike")
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from lookalike.plan.queries import QuerySource
 from lookalike.progress import log
 from lookalike.quality.queries import stable_sample
 from lookalike.records.manifest import MODEL_FOLDER, FileInfo, Finding, Gate, Manifest, RuleName
+from lookalike.records.model import TRAINING_FILE
 from lookalike.settings import Settings
 from lookalike.settings.gate import GateSettings
 from lookalike.store.expiry import note_queries
@@ -79,7 +80,9 @@ def judge(
     yardstick = answers.yardstick() if answers else None
     if queries and queries.rejected:
         not_run.append(f"{queries.rejected:,} of {queries.listing.count:,} held-out queries could not be read or used.")
-    if queries and not yardstick:
+    if queries and not yardstick and answers and answers.trained_on:
+        not_run.append(f"The model was trained on {answers.trained_on:,} of the queries, and no other has a match.")
+    elif queries and not yardstick:
         not_run.append("No held-out query has a label that the catalogue has too, so label recall was not measured.")
     findings += recall.check_label_floor(answers.rankings[0] if answers else None, settings)
     if source.lost and live and source.lost == live.queries:
@@ -109,6 +112,10 @@ def judge(
     elif views[1:]:
         rankings = answers.rankings if answers else None
         findings += recall.check_rollout(rankings, answers.level if answers else "label", settings)
+    elif not snapshot.live and (candidate.folder / MODEL_FOLDER / TRAINING_FILE).exists():
+        not_run.append(
+            "No version is live, so the tuned model was compared with none. `lookalike compare` can do that."
+        )
     if snapshot.live and is_new_model and not views[1:]:
         findings.append(recall.live_model_lost(str(snapshot.live.fingerprint)))
     findings.append(recall.check_hold(bool(snapshot.release and snapshot.release.held)))

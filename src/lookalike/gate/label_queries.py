@@ -92,7 +92,9 @@ def _fetch_unchanged(items: Items, rows: Rows) -> Iterator[tuple[int, bytes]]:
 def _subject(view: View, search: Search | None) -> Subject:
     items = view.items
     search = search or (lambda queries, k: exact_search(queries, items.vectors, k, items.options.device))
-    return Subject(_model_folder(view), as_encoded(items), as_encoded(view.queries) if view.queries else None, search)
+    if view.queries:
+        return Subject.of(_model_folder(view), as_encoded(items, "id"), as_encoded(view.queries), search)
+    return Subject(_model_folder(view), as_encoded(items), None, search)
 
 
 def _model_folder(view: View) -> Path | None:

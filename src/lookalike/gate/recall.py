@@ -98,8 +98,8 @@ def no_real_evidence(limits: GateSettings) -> str:
     )
     return (
         "A model that learnt from scenes can be judged only on real photos, and too few were held out, so the "
-        f"candidate is staged. Give `rollout` labelled shoppers' photos as --queries: about {large:,} would settle a "
-        f"gain of ten points, and {small:,} a gain of three."
+        f"candidate is staged. Give `rollout` labelled shoppers' photos that were not trained on as --queries: about "
+        f"{large:,} would settle a gain of ten points, and {small:,} a gain of three."
     )
 
 

@@ -102,6 +102,15 @@ def as_seen(image: Image.Image) -> Image.Image:
     return seen
 
 
+def opacity(data: bytes, max_pixels: int) -> Image.Image | None:
+    """The upright alpha channel, which `open_image` drops. None where the file has none, or a damaged one."""
+    with suppress(Exception):
+        if (image := open_header(data, max_pixels)).has_transparency_data:
+            alpha, turn = image.convert("RGBA").getchannel("A"), upright_turn(image)
+            return alpha if turn is None else alpha.transpose(turn)
+    return None
+
+
 def upright_turn(image: Image.Image) -> Image.Transpose | None:
     """What the orientation tag asks for. Damaged metadata asks for nothing."""
     with suppress(Exception):

@@ -1,6 +1,7 @@
 """Which failures are worth another try, and how long storage that is away is waited for."""
 
 import errno
+import logging
 import os
 import random
 import re
@@ -12,9 +13,9 @@ from typing import TypeVar
 
 from lookalike.errors import UsageError
 from lookalike.io.locations import redact
-from lookalike.progress import log
 
 T = TypeVar("T")
+log = logging.getLogger("lookalike")
 
 PATIENCE_VARIABLE = "LOOKALIKE_PATIENCE_S"
 ATTEMPTS = 5

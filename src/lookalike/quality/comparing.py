@@ -20,6 +20,7 @@ from lookalike.plan.queries import list_query_items
 from lookalike.progress import log
 from lookalike.quality.evaluating import encode, images_of, side_ledgers
 from lookalike.quality.evaluation import Evaluation
+from lookalike.quality.products import products_named
 from lookalike.quality.queries import Subject, altered_queries, fetch_matching, labelled_queries
 from lookalike.records.manifest import QueryInfo
 from lookalike.records.model import Fit, ModelInfo
@@ -73,7 +74,9 @@ def _subject(model: Resolved, images: pa.Table, asked: pa.Table | None, options:
     gallery, rate = encode(model.folder, images, options)
     held_out = None if asked is None else encode(model.folder, asked, options)[0]
     vectors = ArrayVectors(gallery.vectors(np.arange(len(gallery.keys))))
-    subject = Subject(model.folder, gallery, held_out, lambda query, k: exact_search(query, vectors, k, options.device))
+    subject = Subject.of(
+        model.folder, gallery, held_out, lambda query, k: exact_search(query, vectors, k, options.device)
+    )
     return subject, round(rate, 1)
 
 
@@ -93,8 +96,10 @@ def _resolve(ledgers: Ledgers, name: str, fit: Fit | None) -> Resolved:
 
 def _answerable(workspace: Workspace, queries: Listing, gallery: pa.Table) -> Listing:
     """The queries whose product is in the sample, since a small sample holds few of a large catalogue's."""
-    level = "label" if gallery["label"].null_count < len(gallery) else "category"
-    kept = pq.read_table(queries.path, filters=pc.field(level).isin(gallery[level].drop_null()))
+    listed = pq.read_table(queries.path)
+    kept = listed.filter(products_named(listed["label"], gallery).is_valid())
+    if not len(kept) and gallery["label"].null_count == len(gallery):
+        kept = listed.filter(pc.field("category").isin(gallery["category"].drop_null()))
     if not len(kept):
         raise UsageError("No query has a label that the sample has. Raise --sample; for folders, add --labels folder.")
     answerable = replace(queries, path=workspace.scratch() / "answerable.parquet", count=len(kept))

@@ -53,7 +53,7 @@ def evaluate_version(settings: Settings, source: str, version: str | None) -> Ve
     searcher = open_source(source, version)
     manifest, items = searcher.manifest, searcher.items
     location = None if settings.queries == NO_QUERIES else settings.queries or manifest.queries
-    subject = Subject(
+    subject = Subject.of(
         searcher.model_folder if manifest.model else None,
         Encoded(items, keys_of(from_arrow(items["content_hash"])), searcher.index.reconstruct),
         _held_out(settings, source, searcher, location) if location else None,
@@ -100,12 +100,12 @@ def side_ledgers(settings: Settings, store: str | None) -> Iterator[Ledgers]:
 
 
 def images_of(listing: Listing) -> pa.Table:
-    """`address`, and the classes, of each listed row that names an image."""
+    """`address`, `id` and the classes of each listed row that names an image."""
     listed = pq.read_table(listing.path).sort_by("id")
     if problems := len(listed) - listed["problem"].null_count:
         log.warning("%d rows have no usable image, and are left out.", problems)
     listed = listed.filter(pc.field("problem").is_null())
-    return listed.select(LEVELS).append_column("address", addresses_of(listed))
+    return listed.select(["id", *LEVELS]).append_column("address", addresses_of(listed))
 
 
 def encode(folder: Path, images: pa.Table, options: EmbedOptions) -> tuple[Encoded, float]:

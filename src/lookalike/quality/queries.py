@@ -1,8 +1,9 @@
 """Which queries a model is judged on, and what counts as a query's copy: for the gate, `evaluate` and `compare`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from lookalike.plan.items import Items
 from lookalike.quality.altering import altered_copy
 from lookalike.quality.evaluation import Evaluation, evaluate
 from lookalike.quality.labels import Classes, Ranking, Search, Side, rank
+from lookalike.quality.products import products_named, products_of
 from lookalike.quality.trained_on import learnt_from_scenes, read_trained_on
 from lookalike.records.manifest import QueryInfo, QueryKind
 from lookalike.store.hashes import keys_of
@@ -37,6 +39,9 @@ class Encoded:
     keys: Keys
     vectors: Callable[[Rows], NDArray[np.float32]]
 
+    def labelled(self, labels: pa.ChunkedArray) -> Self:
+        return replace(self, table=self.table.drop_columns("label").append_column("label", labels))
+
     def vectors_of(self, keys: Keys) -> NDArray[np.float32]:
         rows = np.flatnonzero(np.isin(self.keys, keys))
         rows = rows[np.argsort(self.keys[rows], kind="stable")]
@@ -51,6 +56,15 @@ class Subject:
     gallery: Encoded
     held_out: Encoded | None
     search: Search
+
+    @classmethod
+    def of(cls, model: Path | None, gallery: Encoded, held_out: Encoded | None, search: Search) -> Self:
+        """With both labelled by product. Held-out queries may name items, so the gallery then needs its `id`."""
+        if held_out:
+            names = held_out.table["label"]
+            held_out = held_out.labelled(pc.coalesce(products_named(names, gallery.table), names))
+            gallery = gallery.labelled(products_of(gallery.table))
+        return cls(model, gallery, held_out, search)
 
 
 @dataclass(frozen=True)
@@ -143,8 +157,8 @@ def altered_queries(
     return QuerySet("altered-copies", rows, ~keys[rows], sources, sides, None, len(keys) - len(untrained))
 
 
-def as_encoded(items: Items) -> Encoded:
-    return Encoded(items.table(*LEVELS), items.vectors.keys(), items.vectors.take)
+def as_encoded(items: Items, *more: str) -> Encoded:
+    return Encoded(items.table(*LEVELS, *more), items.vectors.keys(), items.vectors.take)
 
 
 def fetch_matching(options: FetchOptions, table: pa.Table, rows: Rows) -> Iterator[tuple[int, bytes]]:

@@ -10,16 +10,14 @@ import pyarrow.parquet as pq
 
 from lookalike.catalogue.listing import Listing, addresses_of
 from lookalike.errors import LookalikeError, UsageError
-from lookalike.images.decoding import content_hash
 from lookalike.index.vectors import gather
-from lookalike.io.fetch import Fetched, Fetcher
 from lookalike.io.sql import BATCH_ROWS, parquet
 from lookalike.plan.choosing import choose_model
 from lookalike.plan.items import Items
 from lookalike.plan.ledger import Ledgers
 from lookalike.plan.listing import list_items
 from lookalike.plan.queries import list_queries
-from lookalike.progress import log, track
+from lookalike.progress import counted, log
 from lookalike.quality.metrics import QUERIES_FOR_A_TIE
 from lookalike.quality.trained_on import read_trained_on
 from lookalike.records.manifest import ITEMS_FILE
@@ -30,6 +28,7 @@ from lookalike.settings.training import TrainingSettings
 from lookalike.store.hashes import Hashes
 from lookalike.store.item_table import take_rows
 from lookalike.store.releases import LostRaceError
+from lookalike.training.copies import forbidden_contents
 from lookalike.training.curve import sparkline
 from lookalike.training.examples import Examples
 from lookalike.training.photos import Photos, choose_photos, with_candidates
@@ -76,17 +75,18 @@ def choose_training_set(ledgers: Ledgers, settings: Settings, model: str | None,
     if settings.dim and settings.dim > base.dim:
         raise UsageError(f"Expected --dim to be at most the {base.dim} that {base.name} gives, found {settings.dim}.")
 
-    queries = np.empty(0, "S16")
     if source.listing:
         asked = pq.read_table(source.listing.path, filters=pc.field("problem").is_null())
         images = images.filter(~pc.field("uri").isin(asked["uri"]))
-        queries = _read_hashes(asked, Fetcher(ledgers.options.allowing(source.listing.allow).fetch))
-    queries = np.concatenate([queries, np.array(sorted(snapshot.taken_down), "S16")])  # Nor may those be trained on.
     parts, few, scenes, photos = _divide(ledgers, settings, listing, images, reserve=not source.listing)
-    if not source.listing and len(parts.reserved) < QUERIES_FOR_A_TIE:
+    queries = np.array(sorted(snapshot.taken_down), "S16")  # Those may no more be trained on than a query.
+    if source.listing:
+        options = ledgers.options.allowing([*source.listing.allow, *photos.allow])
+        queries = np.concatenate([queries, forbidden_contents(asked, photos.table, options)])
+    elif len(parts.reserved) < QUERIES_FOR_A_TIE:
         log.warning(
-            "Only %d images can be reserved for the gate, so a rollout %s. --queries would let it judge a small gain.",
-            len(parts.reserved),
+            "%s can be reserved for the gate, so a rollout %s. --queries would let it judge a small gain.",
+            f"Only {counted(len(parts.reserved), 'image')}" if len(parts.reserved) else "No image",
             "will stage the model" if scenes else "needs a clear gain to pass",
         )
 
@@ -133,7 +133,10 @@ def _divide(
     trained = products.dictionary.take(np.unique(codes[parts.training]))
     few = parts.training[np.bincount(codes)[codes[parts.training]] < FEW_IMAGES]
     scenes = min(limits.scenes // len(np.unique(codes[few])), SCENES_OF_A_PRODUCT) if len(few) else 0
-    return parts, few, scenes, photos.within(trained.cast(pa.string()))
+    inside = photos.within(trained.cast(pa.string()))
+    if outside := len(photos.table) - len(inside.table):
+        log.info("Left out %s of --photos that may show a product which is not trained on.", counted(outside, "photo"))
+    return parts, few, scenes, inside
 
 
 def _distinct_photos(ledgers: Ledgers, listing: Listing) -> pa.Table:
@@ -219,21 +222,3 @@ def summary_lines(result: "TrainingResult") -> dict[str, str]:
         "Validation": f"{recall} (catalogue images, which flatter every model)" if recall else "too few real images",
     }
     return {name: text for name, text in lines.items() if text}
-
-
-def _read_hashes(listed: pa.Table, fetcher: Fetcher) -> Hashes:
-    addresses = addresses_of(listed).unique().to_pylist()
-    hashes, unread = [], []
-    with track("Reading queries", len(addresses)) as advance:
-        for image in fetcher.fetch_many(addresses):
-            if isinstance(image, Fetched):
-                hashes.append(content_hash(image.data))
-            elif not image.gone:
-                unread.append(image.reason)
-            advance(1)
-    if unread:
-        raise LookalikeError(
-            f"{len(unread):,} of the queries can't be fetched ({unread[0]}), so their copies can't be kept out of "
-            "training. Run it again, or take them out of the queries."
-        )
-    return np.array(hashes, "S16")

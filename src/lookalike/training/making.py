@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from lookalike.embedding.options import EmbedOptions
-from lookalike.images.decoding import ImageError, content_hash, open_image
+from lookalike.images.decoding import ImageError, content_hash, opacity, open_image
 from lookalike.io.fetch import Fetched, Fetcher, FetchError
 from lookalike.io.threads import read_ahead, usable_cores
 from lookalike.progress import track
@@ -103,7 +103,8 @@ def _read(wanted: list[tuple[str, str, int]], queries: Hashes, options: EmbedOpt
         except ImageError:
             return None
         photo.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
-        return _Source(content_hash(fetched.data), product, scenes, cut_out(photo) or photo)
+        cutout = cut_out(photo, opacity(fetched.data, options.max_pixels))
+        return _Source(content_hash(fetched.data), product, scenes, cutout or photo)
 
     seen = {query.tobytes() for query in queries.view("V16")}
     fetched = Fetcher(options.fetch).fetch_many([address for address, _, _ in wanted])

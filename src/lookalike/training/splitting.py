@@ -7,6 +7,8 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
+from lookalike.quality.metrics import QUERIES_FOR_A_TIE
+
 Rows = NDArray[np.int64]
 
 FEW_IMAGES = 8
@@ -48,14 +50,12 @@ def split(
     sizes = np.bincount(codes)
     first = codes[:0] if first is None else first
     rows = np.flatnonzero(((sizes > (0 if max_scenes else 1)) | np.isin(np.arange(len(sizes)), first))[codes])
-    spare = sizes[codes] >= (_TOO_FEW_TO_SPARE if max_scenes else 2)
+    spare = sizes[codes] >= (FEW_IMAGES if max_scenes else 2)
     reserved = rows[:0]
     if reserve:
-        # Keyed by name, not by seed or position, so that later runs reserve the same images. The gate can only use
-        # those that neither the live model nor the new one has seen.
-        pool = rows[spare[rows]]
-        wanted = min(max(len(pool) / 5, _RESERVED_AT_LEAST), len(pool) / 3, _HELD_OUT_AT_MOST)
-        reserved = _hold_out(pool, codes, wanted, _keys(ids), _keys(labels.dictionary))
+        reserved = _reserve(rows[sizes[codes[rows]] >= (_TOO_FEW_TO_SPARE if max_scenes else 2)], codes, ids, labels)
+        if max_scenes and len(reserved) < QUERIES_FOR_A_TIE:  # The gate will stage it, so no product need be given up.
+            reserved = _reserve(rows[spare[rows]], codes, ids, labels)
         rows = np.setdiff1d(rows, reserved, assume_unique=True)
     order = np.argsort(_keys(labels.dictionary, seed + 1))
     order = np.concatenate([first, order[~np.isin(order, first)]])
@@ -67,6 +67,15 @@ def split(
     wanted = min(len(pool) / 10, _HELD_OUT_AT_MOST)
     validation = _hold_out(pool, codes, wanted, random.random(len(codes)), random.random(len(sizes)))
     return Split(np.setdiff1d(rows, validation, assume_unique=True), validation, reserved)
+
+
+def _reserve(pool: Rows, codes: Rows, ids: pa.ChunkedArray, labels: pa.DictionaryArray) -> Rows:
+    """Keyed by name, not by seed or position, so that later runs reserve the same images.
+
+    The gate can only use those that neither the live model nor the new one has seen.
+    """
+    wanted = min(max(len(pool) / 5, _RESERVED_AT_LEAST), len(pool) / 3, _HELD_OUT_AT_MOST)
+    return _hold_out(pool, codes, wanted, _keys(ids), _keys(labels.dictionary))
 
 
 def _hold_out(
