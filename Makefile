@@ -18,7 +18,7 @@ demo: setup
 # The tests start hundreds of processes, and each would compile the source again where Python writes no bytecode.
 test: setup
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import signal
@@ -31,7 +32,18 @@ os.environ.update(
 # A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.support.servers", "tests.support.models", "tests.support.runs"]
+pytest_plugins = ["tests.support.servers", "tests.support.models", "tests.support.runs", "tests.support.forking"]
+
+# The longest start first, so that no worker is left alone with one at the end.
+_FIRST = ["e2e/test_schedule.py", "e2e/test_ray.py", "test_demo.py", "e2e/"]
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        return next((at for at, start in enumerate(_FIRST) if item.nodeid.startswith(f"tests/{start}")), len(_FIRST))
+
+    items.sort(key=place)
+    gc.freeze()  # Otherwise the collector walks all that the tests have imported, again and again.
 
 
 def _folder_from(variable):

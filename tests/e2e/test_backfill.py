@@ -33,7 +33,7 @@ def test_running_out_of_minutes_keeps_the_work_and_reports_the_rest(shop):
 
 
 def test_a_backfill_with_another_model_runs_beside_a_nightly_and_serves_the_rollout(shop, tmp_path):
-    live = shop.reindex()["model"]
+    live = shop.first_night()["model"]
     shop.add(5)
     other = make_tiny_model(tmp_path / "other", seed=2)
     beside = spawn("backfill", shop.catalogue, "--store", shop.store, "--model", other)

@@ -62,7 +62,7 @@ def test_a_quiet_night_finds_a_flipped_vector(shop):
 
 
 def test_a_lost_baseline_does_not_let_a_bad_night_through(shop):
-    live = shop.reindex()["version"]
+    live = shop.first_night()["version"]
     shutil.rmtree(Path(shop.store, "versions", live))
     shop.write(shop.rows()[:10])
     run = shop.reindex(status=3)
@@ -143,7 +143,7 @@ def test_a_file_that_changes_after_the_gate_never_goes_live(shop, monkeypatch):
 
 
 def test_a_damaged_version_is_neither_promoted_nor_rolled_back_to(shop):
-    first = shop.reindex()["version"]
+    first = shop.first_night()["version"]
     shop.add(1)
     live = shop.reindex()["version"]
     damage(Path(shop.store, "versions", first, "index.faiss"), "flip")
@@ -153,7 +153,7 @@ def test_a_damaged_version_is_neither_promoted_nor_rolled_back_to(shop):
 
 
 def test_damaged_records_are_listed_and_pruned_and_stop_nothing_else(shop):
-    first = shop.reindex()["version"]
+    first = shop.first_night()["version"]
     shop.add(1)
     live = shop.reindex()["version"]
     for name in f"versions/{first}/manifest.json", f"spares/{first}.json", "releases/00000001.json":
@@ -172,7 +172,7 @@ def test_damaged_records_are_listed_and_pruned_and_stop_nothing_else(shop):
 
 
 def test_readers_change_nothing_in_a_damaged_store(shop, tmp_path):
-    live = shop.reindex("--queries", shop.queries)["version"]
+    live = shop.first_night(with_queries=True)["version"]
     for part in Path(shop.store, "vectors").rglob("*.parquet"):
         damage(part, "cut")
     damage(Path(shop.store, "releases", "00000001.json"), "cut")
@@ -189,7 +189,7 @@ def test_readers_change_nothing_in_a_damaged_store(shop, tmp_path):
 
 
 def test_a_fault_in_the_caller_is_not_taken_for_damage(shop):
-    backbone, store = shop.reindex()["model"], Store(shop.store, writable=True)
+    backbone, store = shop.first_night()["model"], Store(shop.store, writable=True)
     before = store.vectors(backbone).entries()
     with pytest.raises(ValueError, match="invalid literal"):
         store.vectors(backbone).read(before[0].name, lambda _: int("a fault"))
@@ -197,7 +197,7 @@ def test_a_fault_in_the_caller_is_not_taken_for_damage(shop):
 
 
 def test_a_last_record_that_is_lost_with_its_spare_does_not_bring_back_the_version_before(shop):
-    shop.reindex()
+    shop.first_night()
     shop.add(1)
     live = shop.reindex()["version"]
     for name in "releases/00000002.json", "spares/release.json":

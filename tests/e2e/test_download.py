@@ -23,7 +23,7 @@ from tests.support.servers import QuietHandler
 
 @pytest.fixture
 def published(shop):
-    shop.reindex()
+    shop.first_night()
     return shop
 
 

@@ -3,10 +3,11 @@
 import errno
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -55,7 +56,13 @@ def survivors(marker):
     return found
 
 
-def interrupt(shop, tmp_path, stage, number, **variables):
+def started_afresh(code, *arguments, **variables):
+    environment = {name: value for name, value in (os.environ | variables).items() if value}
+    options = {"capture_output": True, "text": True, "start_new_session": True, "timeout": 300}
+    return subprocess.run([sys.executable, "-c", code, *arguments], env=environment, **options)
+
+
+def interrupt(python, shop, tmp_path, stage, number, **variables):
     scratch = tmp_path / "tmp"
     scratch.mkdir(exist_ok=True)
     arguments = [
@@ -66,15 +73,7 @@ def interrupt(shop, tmp_path, stage, number, **variables):
         shop.store,
         "--shard-images=2",
     ]
-    environment = {name: value for name, value in (os.environ | variables | {"TMPDIR": str(scratch)}).items() if value}
-    done = subprocess.run(
-        [sys.executable, "-c", _INTERRUPTED, *arguments],
-        env=environment,
-        capture_output=True,
-        text=True,
-        start_new_session=True,
-        timeout=300,
-    )
+    done = python(_INTERRUPTED, *arguments, TMPDIR=str(scratch), **variables)
     assert done.returncode == (130 if number == signal.SIGINT else -number), done.stderr
     assert "Traceback" not in done.stderr
     deadline = time.monotonic() + 60
@@ -95,11 +94,11 @@ def assert_recovers(shop, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
 @pytest.mark.parametrize("stage", STAGES)
-def test_an_interrupted_run_leaves_nothing_behind_and_resumes(shop, tmp_path, stage, number):
-    live = shop.reindex()["version"]
+def test_an_interrupted_run_leaves_nothing_behind_and_resumes(shop, forked, tmp_path, stage, number):
+    live = shop.first_night()["version"]
     shop.add(8)
 
-    interrupt(shop, tmp_path, stage, number)
+    interrupt(forked, shop, tmp_path, stage, number)
 
     assert (shop.live() == live) == (stage != "record")
     last = command("status", shop.store, "--json", status=4).json["last_attempt"]
@@ -108,16 +107,18 @@ def test_an_interrupted_run_leaves_nothing_behind_and_resumes(shop, tmp_path, st
     assert embedded in {"plan": [8], "embed": range(7)}.get(stage, [0])
 
 
-def test_the_embedded_prefect_server_dies_with_a_killed_run(shop, tmp_path):
-    shop.reindex()
+def test_the_embedded_prefect_server_dies_with_a_killed_run(shop, tmp_path, prefect_home):
+    shop.first_night()
     shop.add(2)
-    interrupt(shop, tmp_path, "merge", signal.SIGKILL, PREFECT_API_URL="", PREFECT_HOME=str(tmp_path / "prefect"))
-    assert (tmp_path / "prefect" / "prefect.db").exists()
+    no_server = {"PREFECT_API_URL": "", "PREFECT_HOME": str(prefect_home)}
+    interrupt(started_afresh, shop, tmp_path, "merge", signal.SIGKILL, **no_server)
+    with closing(sqlite3.connect(prefect_home / "prefect.db")) as records:
+        assert records.execute("SELECT state_type FROM flow_run").fetchall() == [("RUNNING",)]
 
 
 @pytest.mark.parametrize("folder", ["runs", "vectors", "versions", "releases"])
 def test_a_full_disk_is_one_line_and_the_live_version_stays(shop, tmp_path, monkeypatch, folder):
-    live = shop.reindex()["version"]
+    live = shop.first_night()["version"]
     shop.add(4)
     staged = local._staged
 
@@ -137,7 +138,7 @@ def test_a_full_disk_is_one_line_and_the_live_version_stays(shop, tmp_path, monk
 
 @pytest.mark.parametrize("damage", ["flip a vector's bit", "cut short", "empty", "remove"])
 def test_a_damaged_vector_part_is_noticed_and_computed_again(shop, tmp_path, damage):
-    shop.reindex("--shard-images", 20)
+    shop.first_night("--shard-images", 20)
     part = min(Path(shop.store, "vectors").rglob("*.parquet"))
     data = bytearray(part.read_bytes())
     vector = next(at for each in shop.items().values() if (at := data.find(each.astype("<f2")[:2].tobytes())) > 0)

@@ -51,7 +51,7 @@ def test_a_first_run_may_reject_more_than_a_later_one(shop):
 
 
 def test_a_listing_that_shrinks_is_refused_until_it_is_accepted(shop):
-    shop.reindex()
+    shop.first_night()
     shop.write(shop.rows()[:10])
     run = refused(shop, "coverage: Live items that vanished")
     assert "--accept coverage" in command("promote", shop.store, run["version"], status=3).err
@@ -75,7 +75,7 @@ def test_a_category_that_vanishes_is_refused_even_where_the_total_is_fine(shop):
 def test_images_that_turn_into_one_placeholder_are_refused(shop, how):
     rows = [{"id": str(number), **row} for number, row in enumerate(shop.rows())]
     shop.write(rows)
-    shop.reindex()
+    shop.first_night()
     if how == "bytes":
         overwrite(shop, rows[::5], picture(7))
     else:
@@ -95,7 +95,7 @@ def test_many_products_on_one_image_are_refused_until_that_is_the_standard(shop)
 
 
 def test_accepting_a_delisting_does_not_waive_an_outage(shop):
-    shop.reindex()
+    shop.first_night()
     shop.write(shop.rows()[::2])
     delisted = shop.reindex("--stage", "--accept", "coverage.vanished")
     for row in shop.rows()[:22:2]:
@@ -109,7 +109,7 @@ def test_accepting_a_delisting_does_not_waive_an_outage(shop):
 
 
 def test_a_download_holds_no_held_out_photo_and_the_operator_sees_them(shop, tmp_path):
-    run = shop.reindex("--queries", shop.queries)
+    run = shop.first_night(with_queries=True)
     command("download", shop.store, tmp_path / "copy")
     photos = [str(path) for path in (shop.folder / "queries").rglob("*.jpg")]
     traces = [*make_thumbnails(photos, FetchOptions()).values(), *(os.path.relpath(at, shop.folder) for at in photos)]
@@ -206,13 +206,13 @@ def test_label_recall_under_the_floor_is_refused(shop):
 
 
 def test_labels_that_slip_against_their_images_are_refused(shop):
-    shop.reindex()
+    shop.first_night()
     shuffle_labels(shop)
     refused(shop, "label-recall: Label recall@1 against the live version")
 
 
 def test_label_recall_that_can_no_longer_run_is_refused(shop):
-    shop.reindex()
+    shop.first_night()
     shop.write([{"uri": row["uri"]} for row in shop.rows()])
     refused(shop, "label-recall: Label recall")
 
@@ -238,7 +238,7 @@ def test_recall_is_not_set_beside_the_live_versions_on_other_queries(shop):
 
 
 def test_a_trial_with_other_queries_does_not_change_the_nightly(shop, tmp_path):
-    shop.reindex("--queries", shop.queries)
+    shop.first_night(with_queries=True)
     (tmp_path / "unlabelled").mkdir()
     (tmp_path / "unlabelled" / "a.png").write_bytes(picture(1))
     refused(shop, "label-recall", "--queries", tmp_path / "unlabelled")
@@ -258,14 +258,14 @@ def test_a_folder_and_a_table_can_each_be_the_others_queries(shop, tmp_path):
 
 @pytest.mark.parametrize("fault", ["shuffled", "dropped"])
 def test_a_rollout_cannot_carry_bad_labels_past_the_gate(shop, tmp_path, fault):
-    shop.reindex()
+    shop.first_night()
     shuffle_labels(shop) if fault == "shuffled" else shop.write([{"uri": row["uri"]} for row in shop.rows()])
     run = shop.run("rollout", "--model", make_tiny_model(tmp_path / "other", seed=1), "--accept", "rollout", status=3)
     assert any(rule.startswith("label-recall") for rule in refusing(run))
 
 
 def test_a_listing_that_drops_to_nothing_is_refused(shop, tmp_path):
-    live = shop.reindex()["version"]
+    live = shop.first_night()["version"]
     (tmp_path / "empty").mkdir()
     empty = command("reindex", tmp_path / "empty", "--store", shop.store, "--json", status=3)
     shutil.rmtree(shop.folder / "images")

@@ -91,7 +91,7 @@ def test_a_staged_version_is_not_promoted_over_a_much_larger_one(night, tmp_path
 
 
 def test_a_few_queries_cannot_stand_in_for_many(shop):
-    shop.reindex("--queries", shop.queries)
+    shop.first_night(with_queries=True)
     shop.queries.write_text("".join(shop.queries.read_text().splitlines(keepends=True)[:4]))
     shop.add(1)
     assert refusing(shop.reindex(status=3)) == ["label-recall: Queries that have a possible match"]

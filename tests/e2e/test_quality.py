@@ -52,8 +52,8 @@ def test_a_head_rolls_out_on_reserved_queries_without_embedding_again(tmp_path, 
 
 
 @pytest.fixture
-def prefect_with_events(prefect, tmp_path_factory):
-    with using_prefect(tmp_path_factory.mktemp("prefect")) as url:
+def prefect_with_events(prefect_home):
+    with using_prefect(prefect_home) as url:
         yield url
 
 
@@ -145,7 +145,7 @@ def test_what_cannot_be_trained_is_refused_with_the_reason(shop):
 
 
 def test_evaluate_and_compare_agree_with_the_gate(shop, tmp_path):
-    gated = shop.reindex("--queries", shop.queries)["metrics"]
+    gated = shop.first_night(with_queries=True)["metrics"]
     command("download", shop.store, tmp_path / "copy")
     other = make_tiny_model(tmp_path / "other", seed=1)
     models = ("--model", shop.model, "--model", other)
@@ -223,7 +223,7 @@ def test_readers_change_nothing_in_a_store(shop):
 
 @pytest.mark.parametrize(("call", "error"), [("entries", PermissionError), ("read", parts.PartGoneError)])
 def test_evaluate_embeds_the_queries_itself_when_their_stored_vectors_are_out_of_reach(shop, monkeypatch, call, error):
-    gated = shop.reindex("--queries", shop.queries)
+    gated = shop.first_night(with_queries=True)
     refusal = mock.Mock(side_effect=error("out of reach"))
     monkeypatch.setattr(parts.Parts, call, refusal)
     measured = command("evaluate", shop.store, "--json").json

@@ -150,9 +150,10 @@ def local_run(shop, *options, **popen):
         run.communicate()
 
 
-def test_ray_local_is_private_quiet_and_gives_the_same_index(plain, tmp_path):
+def test_ray_local_is_private_quiet_and_gives_the_same_index(plain, tmp_path, prefect_home):
     unset = "PREFECT_API_URL", "PREFECT_LOGGING_EXTRA_LOGGERS"
     embedded_server = {name: value for name, value in os.environ.items() if name not in unset}
+    embedded_server["PREFECT_HOME"] = str(prefect_home)
     shop, commands, listening, workers = replace(plain, store=str(tmp_path / "store")), set(), set(), {}
     with local_run(shop, "--json", *SHARDS, env=embedded_server) as (run, processes):
         while run.poll() is None:

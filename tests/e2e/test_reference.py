@@ -32,7 +32,7 @@ def by_reference(shop):
 
 @pytest.mark.parametrize("fault", ["forward", "resize", "crop"])
 def test_a_fault_that_the_worker_misses_is_refused_until_its_vectors_are_made_again(shop, fault):
-    live = shop.reindex()["version"]
+    live = shop.first_night()["version"]
     add_textured(shop, 12, seed=1)
     with planted(fault):
         outcome = command("reindex", shop.catalogue, "--store", shop.store, "--json", status=3)
@@ -116,7 +116,7 @@ def test_an_image_that_is_edited_during_the_run_costs_only_itself(shop, monkeypa
 
 
 def test_a_check_that_could_not_run_is_never_shown_as_passed(shop):
-    shop.reindex()
+    shop.first_night()
     shop.write(shop.rows()[1:])
     lowered = shop.reindex("--max-image-pixels", 2000)
     assert [finding for finding in lowered["findings"] if "afresh" in finding["rule"]] == []

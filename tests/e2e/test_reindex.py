@@ -41,7 +41,7 @@ def test_every_item_has_its_own_vector_and_recall_matches_numpy(shop, root):
 
 
 def test_an_unchanged_night_loads_no_model(shop):
-    first = shop.reindex("--queries", shop.queries)
+    first = shop.first_night(with_queries=True)
     script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules, file=sys.stderr))\n"
     script += "from lookalike.cli import main; main()"
     arguments = ["reindex", shop.catalogue, "--store", shop.store, "--json"]
@@ -54,7 +54,7 @@ def test_an_unchanged_night_loads_no_model(shop):
 
 
 def test_a_night_embeds_only_what_was_added_or_replaced(shop):
-    shop.reindex()
+    shop.first_night()
     rows = shop.rows()
     removed, replaced = [row["uri"] for row in rows[::12]], [row["uri"] for row in rows[1::12]]
     shop.write([row for row in rows if row["uri"] not in removed])
@@ -79,7 +79,7 @@ def test_a_dry_run_writes_nothing(shop):
 
 
 def test_a_moved_or_touched_file_is_read_but_not_embedded(shop):
-    shop.reindex()
+    shop.first_night()
     rows = shop.rows()
     os.utime(shop.folder / rows[1]["uri"], (1, 1))
     touched = shop.reindex()

@@ -61,7 +61,7 @@ def meanwhile(monkeypatch, action):
 
 
 def test_a_staged_candidate_can_be_downloaded_and_then_promoted(shop, tmp_path):
-    first, staged = night(shop, 1), night(shop, 2, "--stage")
+    first, staged = shop.first_night()["version"], night(shop, 2, "--stage")
     assert statuses(shop) == {first: "live", staged: "staged"}
     assert command("download", shop.store, tmp_path / "copy", "--version", staged, "--json").json["version"] == staged
     command("promote", shop.store, staged)
@@ -70,7 +70,7 @@ def test_a_staged_candidate_can_be_downloaded_and_then_promoted(shop, tmp_path):
 
 
 def test_a_rollback_holds_until_something_is_promoted(shop):
-    first, second, third = (night(shop, seed) for seed in (1, 2, 3))
+    first, second, third = shop.first_night()["version"], night(shop, 2), night(shop, 3)
     assert "hold" in command("rollback", shop.store).out
     assert shop.live() == second
     command("rollback", shop.store)
@@ -97,7 +97,7 @@ def test_the_loser_of_a_race_plans_again_and_finds_nothing_left_to_do(shop, root
 
 
 def test_a_run_planned_before_a_rollback_cannot_undo_it(shop, monkeypatch):
-    first, _ = night(shop, 1), night(shop, 2)
+    first, _ = shop.first_night()["version"], night(shop, 2)
     shop.add(1, seed=3)
     meanwhile(monkeypatch, lambda: command("rollback", shop.store))
     assert "rolled back during this run" in shop.reindex(status=1)
@@ -105,7 +105,7 @@ def test_a_run_planned_before_a_rollback_cannot_undo_it(shop, monkeypatch):
 
 
 def test_a_run_planned_before_a_rollout_cannot_undo_it(shop, tmp_path, monkeypatch):
-    night(shop, 1)
+    shop.first_night()
     staged, rollouts = night(shop, 2, "--stage"), []
     twin = twin_of(shop, tmp_path / "twin")
     meanwhile(monkeypatch, lambda: rollouts.append(shop.run("rollout", "--model", twin, "--accept", "rollout")))
@@ -124,7 +124,7 @@ def test_a_retried_publish_creates_one_version(shop, monkeypatch):
 
 
 def test_consent_lands_only_with_the_release_record(shop, monkeypatch):
-    first = night(shop, 1)
+    first = shop.first_night()["version"]
     shop.write(shop.rows()[::2])
     version = shop.reindex(status=3)["version"]
     promote, append = ("promote", shop.store, version, "--accept", "coverage"), Releases.append
@@ -149,7 +149,7 @@ def test_consent_lands_only_with_the_release_record(shop, monkeypatch):
 def test_a_model_given_to_load_settings_means_what_the_option_does(shop, tmp_path, monkeypatch):
     from lookalike import flows
 
-    old, twin = shop.reindex()["model"], twin_of(shop, tmp_path / "twin")
+    old, twin = shop.first_night()["model"], twin_of(shop, tmp_path / "twin")
     places = {"catalogue": shop.catalogue, "store": shop.store, "accept": "rollout"}
     with pytest.raises(UsageError, match="lookalike rollout"):
         flows.reindex(load_settings(**places, model=twin))
@@ -215,7 +215,7 @@ def test_a_worse_model_is_refused_and_an_equal_head_embeds_nothing(big_shop, tmp
     shop = big_shop
     if not labelled:
         shop.write([{"uri": row["uri"]} for row in shop.rows()])
-    live = shop.reindex()["version"]
+    live = shop.first_night()["version"]
 
     worse = shop.run("rollout", "--model", with_head(shop, tmp_path / "narrow", np.eye(2, DIM)), status=3)
     assert refusing(worse)[0].startswith("rollout:")
@@ -227,7 +227,7 @@ def test_a_worse_model_is_refused_and_an_equal_head_embeds_nothing(big_shop, tmp
 
 
 def test_too_few_queries_cannot_clear_a_rollout(shop, tmp_path):
-    shop.reindex("--queries", shop.queries)
+    shop.first_night(with_queries=True)
     run = shop.run("rollout", "--model", twin_of(shop, tmp_path / "twin"), status=3)
     assert any("too few" in finding["value"] for finding in run["findings"] if not finding["passed"])
 
@@ -255,7 +255,7 @@ def test_prune_spares_the_last_week_and_keeps_every_vector(shop, root):
 
 
 def test_prune_clears_old_leftovers_but_not_those_of_a_running_job(shop):
-    shop.reindex()
+    shop.first_night()
     paths = [Path(shop.store, kind, age, "file") for kind in ("runs", "versions") for age in ("old", "new")]
     for path in paths:
         path.parent.mkdir(parents=True)
@@ -302,7 +302,7 @@ def test_prune_clears_checkpoints_refused_vectors_and_a_dead_run(prefect, tmp_pa
 
 
 def test_a_model_goes_only_when_named_and_a_head_keeps_its_backbone(shop, tmp_path):
-    backbone = shop.reindex()["model"]
+    backbone = shop.first_night()["model"]
     spare = shop.run("backfill", "--model", make_tiny_model(tmp_path / "spare", seed=3))["model"]
     head = shop.run("rollout", "--model", with_head(shop, tmp_path / "head", -np.eye(DIM)), "--accept", "rollout")
     now = ("prune", shop.store, "--grace-days", 0, "--keep", 1, "--json")
@@ -332,7 +332,7 @@ def test_a_run_survives_a_prune_that_compacts_its_parts(shop, monkeypatch):
 
 
 def test_a_staged_rollout_can_be_promoted_after_its_baseline_is_pruned(shop, tmp_path):
-    first = night(shop, 1)
+    first = shop.first_night()["version"]
     staged = shop.run("rollout", "--model", twin_of(shop, tmp_path / "twin"), "--stage", "--accept", "coverage,rollout")
     night(shop, 2)
     assert command("prune", shop.store, "--keep", 1, "--grace-days", 0, "--json").json["versions"] == [first]
@@ -342,7 +342,7 @@ def test_a_staged_rollout_can_be_promoted_after_its_baseline_is_pruned(shop, tmp
 
 
 def test_the_night_after_a_rollout_is_measured_as_the_rollout_left_it(big_shop):
-    big_shop.reindex()
+    big_shop.first_night()
     big_shop.run("finetune", "--train", "head", "--dim", 4, "--rollout", "--accept", "rollout")
     big_shop.add(1)
     compared = [each for each in big_shop.reindex()["findings"] if each["check"] == "label-recall"]
@@ -353,7 +353,7 @@ def test_the_night_after_a_rollout_is_measured_as_the_rollout_left_it(big_shop):
 
 
 def test_the_live_model_can_be_rolled_out_with_another_fit(shop):
-    cropped = shop.reindex()["model"]
+    cropped = shop.first_night()["model"]
     padded = shop.run("rollout", "--fit", "pad", "--accept", "rollout")
     assert (padded["embedded"], lookalike.open(shop.store).manifest.model.preprocessing.fit) == (60, "pad")
     assert shop.reindex("--model", shop.model)["model"] == padded["model"] != cropped

@@ -134,10 +134,10 @@ def running(start, log):
 
 
 @contextmanager
-def serving(arguments, tmp_path, **variables):
-    """`lookalike schedule` with no server configured."""
+def serving(arguments, tmp_path, home=None, **variables):
+    """`lookalike schedule` with no server configured, and by default with a Prefect that has never been used."""
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
-    env |= {"PREFECT_HOME": str(tmp_path / "home"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    env |= {"PREFECT_HOME": str(home or tmp_path / "home"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
     env |= {"PREFECT_CLIENT_MAX_RETRIES": "1"} | variables
     start = partial(spawn, *arguments, "--server-port", free_port(), env=env, start_new_session=True)
     with running(start, tmp_path / "schedule.log") as process:
@@ -154,22 +154,22 @@ def published(store):
 
 
 @pytest.fixture
-def prefect(tmp_path_factory, monkeypatch):
+def scheduler(prefect_home, monkeypatch):
     """A server with its scheduler and automations.
 
     The scheduler may write the runs of a schedule just after that was removed, so it plans only a few ahead.
     """
     monkeypatch.setenv("PREFECT_SERVER_SERVICES_SCHEDULER_MAX_RUNS", "3")
     monkeypatch.setenv("PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS", "10")
-    with using_prefect(tmp_path_factory.mktemp("prefect")) as url:
+    with using_prefect(prefect_home) as url:
         yield url
 
 
-def test_a_work_pool_backfills_publishes_rolls_out_alerts_and_outlives_a_killed_run(site, prefect, tmp_path):
+def test_a_work_pool_backfills_publishes_rolls_out_alerts_and_outlives_a_killed_run(site, scheduler, tmp_path):
     pool = f"pool-{uuid.uuid4().hex[:8]}"
     arguments = site.configure(work_pool=pool, backfill_cron=EVERY_TEN_SECONDS, backfill_max_images=20)
     assert "has no work pool" in command(*arguments, status=2).err
-    Api({"api_url": prefect, "deployments": []})("/work_pools/", {"name": pool, "type": "process"})
+    Api({"api_url": scheduler, "deployments": []})("/work_pools/", {"name": pool, "type": "process"})
     start = [sys.executable, "-m", "prefect", "worker", "start", "--pool", pool, "--prefetch-seconds", "0"]
     env = os.environ | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
     with running(partial(subprocess.Popen, start, env=env), tmp_path / "worker.log") as worker:
@@ -254,14 +254,14 @@ def status_without_login(url):
     return urllib3.request("POST", f"{url}/deployments/filter", json={}, timeout=60).status
 
 
-def test_the_local_server_has_a_password_that_only_its_user_can_read_and_use(site, tmp_path):
+def test_the_local_server_has_a_password_that_only_its_user_can_read_and_use(site, tmp_path, prefect_home):
     arguments = site.configure()
-    with serving(arguments, tmp_path) as (_, api):
+    with serving(arguments, tmp_path, prefect_home) as (_, api):
         assert status_without_login(api.url) == 401
         assert api.login_file.stat().st_mode & 0o777 == 0o600
         assert urllib3.request("GET", api.url.replace("/api", "/ui-settings"), timeout=60).json()["auth"] == "BASIC"
 
-        env = os.environ | {"PREFECT_HOME": str(tmp_path / "home"), "PREFECT_API_URL": api.url}
+        env = os.environ | {"PREFECT_HOME": str(prefect_home), "PREFECT_API_URL": api.url}
         other = spawn("reindex", "--config", arguments[2], env=env)
         assert other.communicate()[0] and other.returncode == 0
         assert [run["state_type"] for run in api("/flow_runs/filter", {})] == ["COMPLETED"]
@@ -273,14 +273,14 @@ def test_the_local_server_has_a_password_that_only_its_user_can_read_and_use(sit
         assert api.login not in shown + (tmp_path / "schedule.log").read_text()
 
 
-def test_a_users_own_login_wins(site, tmp_path):
-    with serving(site.configure(), tmp_path, PREFECT_SERVER_API_AUTH_STRING="ann:own") as (_, api):
+def test_a_users_own_login_wins(site, tmp_path, prefect_home):
+    with serving(site.configure(), tmp_path, prefect_home, PREFECT_SERVER_API_AUTH_STRING="ann:own") as (_, api):
         assert api.login_file is None and status_without_login(api.url) == 401
         api.login = "ann:own"
         assert len(api("/deployments/filter", {})) == 4
 
 
-def test_the_embedded_server_of_other_commands_has_a_password(site, tmp_path):
+def test_the_embedded_server_of_other_commands_has_a_password(site, tmp_path, prefect_home):
     def server_url():
         for child in psutil.Process(process.pid).children():
             if "embedded" in child.cmdline() and (
@@ -290,7 +290,7 @@ def test_the_embedded_server_of_other_commands_has_a_password(site, tmp_path):
         return None
 
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
-    env |= {"PREFECT_HOME": str(tmp_path / "home"), "LOOKALIKE_PATIENCE_S": "300"}
+    env |= {"PREFECT_HOME": str(prefect_home), "LOOKALIKE_PATIENCE_S": "300"}
     site.flowing.clear()
     with running(partial(spawn, "reindex", "--config", site.configure()[2], env=env), tmp_path / "run.log") as process:
         assert status_without_login(until(server_url)) == 401

@@ -1,15 +1,20 @@
 """Running the product in tests: flows on one Prefect server for the session, and the command as a user calls it."""
 
 import csv
+import gc
+import hashlib
 import io
 import json
 import os
+import shutil
+import sqlite3
 import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -79,9 +84,32 @@ def using_prefect(home, *options):
 
 @pytest.fixture(scope="session")
 def prefect(tmp_path_factory):
-    """The session's server. Its background services would cost a third of each run, and only schedules need them."""
-    with using_prefect(tmp_path_factory.mktemp("prefect"), "--no-services") as url:
-        yield url
+    """The session's server. Its background services would cost a third of each run, and only schedules need them.
+
+    Without them it drops events, so it is sent none.
+    """
+    with using_prefect(home := tmp_path_factory.mktemp("prefect"), "--no-services") as url:
+        from prefect.events.worker import EventsWorker
+        from prefect.settings import PREFECT_API_URL
+
+        def send_elsewhere(worker, event, send=EventsWorker.send):
+            if PREFECT_API_URL.value() != url:
+                send(worker, event)
+
+        unused = tmp_path_factory.getbasetemp() / "unused-prefect.db"
+        with closing(sqlite3.connect(home / "prefect.db")) as source, closing(sqlite3.connect(unused)) as copy:
+            source.backup(copy)
+        gc.freeze()
+        with mock.patch.object(EventsWorker, "send", send_elsewhere):
+            yield url
+
+
+@pytest.fixture
+def prefect_home(prefect, tmp_path_factory):
+    """A home for another server. Its empty database is ready, which halves the server's start."""
+    home = tmp_path_factory.mktemp("prefect")
+    shutil.copy(tmp_path_factory.getbasetemp() / "unused-prefect.db", home / "prefect.db")
+    return home
 
 
 @dataclass
@@ -95,6 +123,16 @@ class Outcome:
         return json.loads(self.out)
 
 
+@cache
+def _parser():
+    """Typer would read the signatures of all the commands again for each call."""
+    from typer.main import get_command
+
+    from lookalike.cli import app
+
+    return get_command(app)
+
+
 def command(*arguments, status=0):
     """Run `lookalike` in this process, and check that its exit status is `status`, or one of several."""
     from lookalike.cli import main
@@ -102,6 +140,7 @@ def command(*arguments, status=0):
     out, err = io.StringIO(), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["lookalike", *map(str, arguments)]),
+        mock.patch("typer.main.get_command", return_value=_parser()),
         redirect_stdout(out),
         redirect_stderr(err),
         pytest.raises(SystemExit) as exit_,
@@ -161,6 +200,8 @@ class Shop:
     folder: Path
     store: str
     model: Path
+    first_nights: Path | None = None
+    """Where tests share their `first_night`."""
 
     @property
     def catalogue(self):
@@ -189,6 +230,28 @@ class Shop:
     def reindex(self, *options, status=0):
         return self.run("reindex", *options, status=status)
 
+    def first_night(self, *options, with_queries=False):
+        """`reindex`, for a test of what follows it. Shops that have the same files each get a copy of one run's work.
+
+        A store knows its catalogue by its path, so the shop moves to where that run was. Patch nothing before this.
+        """
+        assert not Path(self.store).exists()
+        files = sorted((path.relative_to(self.folder), data) for path, data in snapshot(self.folder).items())
+        asked = repr((files, self.model, options, with_queries))
+        kept = self.first_nights / hashlib.sha256(asked.encode()).hexdigest()
+        drawn, place = self.folder, self.first_nights / "in-use"
+        self.folder, self.store = place / "shop", str(place / "store")
+        if not kept.exists():
+            shutil.rmtree(place, ignore_errors=True)
+            shutil.copytree(drawn, self.folder)
+            summary = self.reindex(*options, *(("--queries", self.queries) if with_queries else ()))
+            (place / "summary.json").write_text(json.dumps(summary))
+            place.rename(kept)
+        shutil.rmtree(drawn)
+        shutil.rmtree(place, ignore_errors=True)
+        shutil.copytree(kept, place)
+        return json.loads((place / "summary.json").read_text())
+
     def add(self, count, seed=1, label="extra"):
         """Add new pictures to the catalogue, and return their ids."""
         ids = [f"images/extra-{seed}-{number}.png" for number in range(count)]
@@ -212,8 +275,15 @@ class Shop:
         return next((version["version"] for version in listed if version["status"] == "live"), None)
 
 
+@pytest.fixture(scope="session")
+def _drawings(tmp_path_factory):
+    draw_catalogue(folder := tmp_path_factory.mktemp("drawings"), labels=6, per_label=10, size=64)
+    return folder
+
+
 @pytest.fixture
-def shop(tmp_path, tiny_model, prefect):
+def shop(tmp_path, tmp_path_factory, _drawings, tiny_model, prefect, monkeypatch):
     """Sixty small drawings of six products, and twelve queries."""
-    draw_catalogue(tmp_path / "shop", labels=6, per_label=10, size=64)
-    return Shop(tmp_path / "shop", str(tmp_path / "store"), tiny_model)
+    shutil.copytree(_drawings, tmp_path / "shop", copy_function=shutil.copyfile)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # A run waits for eighty, which only a power cut could tell.
+    return Shop(tmp_path / "shop", str(tmp_path / "store"), tiny_model, tmp_path_factory.getbasetemp() / "first-nights")
