@@ -7,22 +7,18 @@ from tests.support.servers import QuietHandler
 
 # Longer than the few tries that a bad image gets, under the `patient` fixture's waits.
 OUTAGE_S = 1.2
-# Each call of `storage` meets both kinds of outage in tests/io/test_patience.py. Stages that do more meet both here.
-STAGES = [
-    ("start", "GET .*/lookalike-store.json", "refuse"),
-    ("catalogue", "GET .*/catalogue.csv", "503"),
-    ("tokens", "GET .*prefix=images", "refuse"),
-    ("tokens", "GET .*prefix=images", "503"),
-    ("plan", "GET .*prefix=store(/|%2F)vectors", "refuse"),
-    ("cut shards", "PUT .*/runs/", "503"),
-    ("read images", "GET .*/images/extra", "refuse"),
-    ("read images", "GET .*/images/extra", "503"),
-    ("store vectors", "PUT .*/vectors/", "refuse"),
-    ("upload", "PUT .*/versions/", "503"),
-    ("record", "PUT .*/releases/0", "refuse"),
-    ("record", "PUT .*/releases/0", "503"),
-    ("clean up", "POST .*delete", "refuse"),
-]
+STAGES = {
+    "start": "GET .*/lookalike-store.json",
+    "catalogue": "GET .*/catalogue.csv",
+    "tokens": "GET .*prefix=images",
+    "plan": "GET .*prefix=store(/|%2F)vectors",
+    "cut shards": "PUT .*/runs/",
+    "read images": "GET .*/images/extra",
+    "store vectors": "PUT .*/vectors/",
+    "upload": "PUT .*/versions/",
+    "record": "PUT .*/releases/0",
+    "clean up": "POST .*delete",
+}
 
 
 @pytest.fixture
@@ -41,9 +37,10 @@ def in_bucket(shop, s3, s3_client, s3_proxy, patient):
     return reindex
 
 
-def test_a_reindex_outlasts_an_outage_at_every_stage(shop, in_bucket, s3_proxy):
+@pytest.mark.parametrize("how", ["refuse", "503"])
+def test_a_reindex_outlasts_an_outage_at_every_stage(shop, in_bucket, s3_proxy, how):
     in_bucket()
-    for number, (stage, request, how) in enumerate(STAGES, 1):
+    for number, (stage, request) in enumerate(STAGES.items(), 1):
         shop.add(2, seed=number)
         s3_proxy.cut(OUTAGE_S if stage == "read images" else 0.3, how, at=request, landed=stage == "record")
         run = in_bucket().json
