@@ -35,6 +35,11 @@ class Endless(Dataset):
         return self.load(i)
 
 
+def forked(dataset: Dataset, batch: int | None, workers: int, pin: bool = False) -> DataLoader:
+    """Workers that aren't forks would need `dataset` pickled, and its model with it."""
+    return DataLoader(dataset, batch, num_workers=workers, pin_memory=pin, multiprocessing_context="fork")
+
+
 class Pooled(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -74,17 +79,17 @@ class Peers:
             return batch.to(self.device, non_blocking=True)
 
         def packed(workers: int, offset: int = 0) -> DataLoader:
-            return DataLoader(Endless(lambda j: self._packed(j + offset)), None, num_workers=workers)
+            return forked(Endless(lambda j: self._packed(j + offset)), None, workers)
 
         crops = Endless(lambda i: self._resize(self._decode_on_cpu(i)))
         return {
             "peer-loop-fp32": lambda: (self._loop(64), self._fp32),
             "peer-dataloader-fp16": lambda: (
-                DataLoader(Endless(self._processed), 64, num_workers=self.cores, pin_memory=True),
+                forked(Endless(self._processed), 64, self.cores, pin=True),
                 lambda x: half(upload(x).half()).pooler_output,
             ),
             "peer-cpu-decode-compiled": lambda: (
-                DataLoader(crops, self.batch, num_workers=max(self.cores - 1, 1), pin_memory=True),
+                forked(crops, self.batch, max(self.cores - 1, 1), pin=True),
                 lambda x: compiled(upload(x)),
             ),
             "peer-nvjpeg-compiled": lambda: (packed(4), lambda x: compiled(self._decode_on_gpu(x))),

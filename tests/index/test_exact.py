@@ -4,10 +4,14 @@ import sys
 import numpy as np
 import pytest
 
+from lookalike.devices import resolve_device
 from lookalike.index import exact, vectors
 from lookalike.index.clustering import cluster
 from lookalike.index.keys import SortedKeys
 from tests.support.indexes import clustered
+
+# Without a GPU, torch takes `cpu:0` for the CPU, and the index takes any name but `cpu` for a GPU.
+DEVICE = f"{resolve_device('auto')}:0"
 
 
 @pytest.mark.parametrize(("count", "k"), [(1000, 1), (1000, 7), (3, 5)])
@@ -18,7 +22,7 @@ def test_neighbours_match_numpy(way, count, k, monkeypatch):
     base, queries = clustered(count), clustered(50, seed=1).astype(np.float32)
     scores, rows = {
         "faiss": lambda: exact.nearest(queries, base, k),
-        "torch": lambda: exact.nearest_by_torch(queries, base, k, "cpu"),
+        "torch": lambda: exact.nearest_by_torch(queries, base, k, DEVICE),
         "streaming": lambda: exact.exact_search(queries, vectors.ArrayVectors(base), k),
     }[way]()
     products = queries @ base.astype(np.float32).T
@@ -37,15 +41,11 @@ def test_two_level_assignment_is_nearly_exact_and_even():
     assert 512 * np.square(np.bincount(lists) / len(lists)).sum() < 1.5
 
 
-# torch takes this name for the CPU, and the index takes any name but `cpu` for a GPU.
-STAND_IN = "cpu:0"
-
-
 def test_k_means_on_a_device_finds_the_centroids_that_the_host_does(monkeypatch):
     monkeypatch.setattr("lookalike.index.device_points._ROWS_AT_ONCE", 300)
     points = np.random.default_rng(0).permutation(clustered(1000))
     points[1:4] = points[0]  # These centroids start out the same, so three are empty and have to restart.
-    on_host, on_device = (cluster(points, 20, device, 4096).centroids for device in ("cpu", STAND_IN))
+    on_host, on_device = (cluster(points, 20, device, 4096).centroids for device in ("cpu", DEVICE))
     assert len(np.unique(on_device, axis=0)) == 20
     assert np.allclose(on_device, on_host, atol=1e-4)
 
@@ -55,10 +55,10 @@ def test_k_means_on_a_device_leaves_the_host_no_means_and_fits_as_well(monkeypat
     sample, fresh = points[:5000], points[5000:].astype(np.float32)
     on_host = cluster(sample, 300, "cpu", 4096)
     monkeypatch.delattr("lookalike.index.clustering._means")
-    on_device = cluster(sample, 300, STAND_IN, 4096)
+    on_device = cluster(sample, 300, DEVICE, 4096)
     products = fresh @ on_device.centroids.T
     assert products.max(1).mean() > (fresh @ on_host.centroids.T).max(1).mean() - 0.005
-    assert np.allclose(products[np.arange(1000), on_device.assign(fresh, STAND_IN)], products.max(1), atol=1e-6)
+    assert np.allclose(products[np.arange(1000), on_device.assign(fresh, DEVICE)], products.max(1), atol=1e-6)
     assert (on_device.assign(fresh, "cpu") == products.argmax(1)).mean() > 0.8, "a worker without a GPU can use it"
 
 

@@ -25,7 +25,7 @@ def base(tiny_model, tmp_path_factory):
 def tune(base, tmp_path):
     def run(examples, *, start=base, **given):
         dest = tmp_path / f"model-{len(list(tmp_path.glob('model-*')))}"
-        given = {"train": "blocks" if examples.vectors is None else "head", "device": "cpu", "batch_size": 24} | given
+        given = {"train": "blocks" if examples.vectors is None else "head", "batch_size": 24} | given
         places = {"checkpoints": str(tmp_path / "checkpoints"), "scratch": tmp_path, "dest": dest}
         return trainer.finetune(start, examples, TrainingSettings(**given), EmbedOptions(), **places), dest
 
