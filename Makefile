@@ -6,10 +6,10 @@ BIN := .venv/bin
 setup: .venv/installed
 
 .venv/installed: pyproject.toml
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Lookalike needs Python 3.11 or newer: set PYTHON.")'
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Lookalike needs Python 3.14 or newer: set PYTHON.")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --prefer-binary --editable '.[ray]' --group dev
+	$(BIN)/python -m pip install --quiet 'pip>=26.3'
+	$(BIN)/python -m pip install --quiet --prefer-binary --editable . --group dev
 	touch $@
 
 demo: setup

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -21,10 +21,8 @@ from lookalike.search.searcher import locate
 from lookalike.store import checksums, versions
 from lookalike.store.store import Store
 
-T = TypeVar("T")
-
 _MOST_LOOKS_SKIPPED = 15
-_followers: "weakref.WeakSet[Follower]" = weakref.WeakSet()
+_followers: weakref.WeakSet[Follower] = weakref.WeakSet()
 
 
 class Follower:
@@ -95,7 +93,7 @@ class Follower:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, method: Callable[..., T], query: dict[str, Any]) -> T:
+    def _ask[T](self, method: Callable[..., T], query: dict[str, Any]) -> T:
         loads_model = any(query.get(kind) is not None and (kind, "") not in self._habits for kind in ("image", "text"))
         if loads_model and not (self.current.folder / MANIFEST_FILE).is_file():
             self.refresh()  # The version was removed since the last look, and its model with it.
@@ -181,7 +179,7 @@ def _rehearse(searcher: Searcher, habits: Mapping[tuple[str, str], Any]) -> None
                 log.warning("%s will refuse a `%s` that is in use. %s", searcher.manifest.version, name, error)
 
 
-def _follow(follower: "weakref.ref[Follower]", closed: threading.Event, refresh_s: float) -> None:
+def _follow(follower: weakref.ref[Follower], closed: threading.Event, refresh_s: float) -> None:
     """It holds the follower only while it looks, so one that its user has dropped ends by itself."""
     while not closed.wait(refresh_s) and (held := follower()):
         # On a thread that ends, since the OpenMP team that warming up leaves behind would slow the searches' own.

@@ -90,7 +90,7 @@ def test_one_proxynca_step_moves_the_proxies(tune, monkeypatch):
 
     monkeypatch.setattr(trainer, "make_loss", spy)
     tune(stored(labels=20), loss="proxynca", steps=1)
-    assert np.abs(made[0].proxies.detach().numpy() - made[1]).max(axis=1).min() > 1e-3
+    assert np.abs(made[0].weight.detach().numpy() - made[1]).max(axis=1).min() > 1e-3
 
 
 @pytest.mark.parametrize(

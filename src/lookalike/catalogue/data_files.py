@@ -146,5 +146,5 @@ def _start(location: str) -> bytes:
 def _glimpse(location: str) -> bytes:
     try:
         return _start(location)
-    except (PermissionError, FileNotFoundError):  # If it is an image, it will be rejected as any other is.
+    except PermissionError, FileNotFoundError:  # If it is an image, it will be rejected as any other is.
         return b""

@@ -150,7 +150,7 @@ def _members(file: DataFile) -> Iterator[_Member]:
             raise stream.damaged("it has no end marker")
 
 
-def _kind_and_size(header: bytes, extended: dict[bytes, bytes], stream: "_Stream") -> tuple[bytes, int]:
+def _kind_and_size(header: bytes, extended: dict[bytes, bytes], stream: _Stream) -> tuple[bytes, int]:
     try:
         # The checksum counts its own eight bytes as spaces.
         if int(header[148:156].strip(b"\0 "), 8) != sum(header.translate(None, b"\0")) - sum(header[148:156]) + 256:
@@ -165,7 +165,7 @@ def _kind_and_size(header: bytes, extended: dict[bytes, bytes], stream: "_Stream
     return header[156:157].replace(b"\0", _FILE), size
 
 
-def _read_member(name: str, size: int, stream: "_Stream") -> _Member:
+def _read_member(name: str, size: int, stream: _Stream) -> _Member:
     start = stream.position
     is_text = size <= _MOST_TEXT_BYTES and _TEXT.search(name)
     head = stream.read(size if is_text else min(size, 16))

@@ -59,7 +59,7 @@ def backfill(settings: Settings, model: Model = None, fit: Fit = None, dry_run: 
     return say(f"Took {timing(summary.seconds, summary.limited_by)}{device}")
 
 
-def build_and_report(settings: Settings, kind: "Kind", model: str | None, fit: Fit) -> RunSummary:
+def build_and_report(settings: Settings, kind: Kind, model: str | None, fit: Fit) -> RunSummary:
     report = print_json if settings.json_output else print_summary
     try:
         flows = prefect_flows(settings)
@@ -71,7 +71,7 @@ def build_and_report(settings: Settings, kind: "Kind", model: str | None, fit: F
     return summary
 
 
-def _print_plan(settings: Settings, kind: "Kind", model: str | None, fit: Fit) -> None:
+def _print_plan(settings: Settings, kind: Kind, model: str | None, fit: Fit) -> None:
     from lookalike.gate.dry_run import dry_run
 
     (print_json if settings.json_output else print_plan)(dry_run(settings, kind, model, fit))

@@ -50,7 +50,7 @@ def explain(
     return _print_ranking(ranking) if ranking else None
 
 
-def _print_items(found: "Explanation") -> None:
+def _print_items(found: Explanation) -> None:
     live = f"The live version is {found.version}." if found.version else "No version is live."
     if not found.items:
         since = f", or had it at any time since {dated(found.looked_back_to)}" if found.looked_back_to else ""
@@ -67,7 +67,7 @@ def _print_items(found: "Explanation") -> None:
         say(f"  and {len(found.items) - _SHOWN:,} more, which --json lists")
 
 
-def _why(item: "Item") -> str:
+def _why(item: Item) -> str:
     since = f"since {dated(item.since)}" if item.since else None
     why = {
         "live": f"with the label {item.label}" if item.label else None,
@@ -79,7 +79,7 @@ def _why(item: "Item") -> str:
     return ": ".join(filter(None, [since, why]))
 
 
-def _print_ranking(ranking: "Ranking") -> None:
+def _print_ranking(ranking: Ranking) -> None:
     from lookalike.history.ranking import DEPTH, PAGE
 
     say()

@@ -50,7 +50,7 @@ def forget(
                 )
 
 
-def _print(summary: "ForgetSummary") -> None:
+def _print(summary: ForgetSummary) -> None:
     blocked, removed = ("Would block", "Would remove") if summary.dry_run else ("Blocked", "Removed")
     files = counted(len(summary.files), "other place")
     for photo in summary.photos:
@@ -71,7 +71,7 @@ def _print(summary: "ForgetSummary") -> None:
         )
 
 
-def _describe(each: "Replacement", removed: str) -> str:
+def _describe(each: Replacement, removed: str) -> str:
     name = f"{each.version}{' (live)' if each.is_live else ''}"
     if each.outcome != "replaced":
         return f"{name} is {each.outcome}" if each.is_live else f"{removed} {name} as a whole: it is {each.outcome}"
@@ -82,7 +82,7 @@ def _describe(each: "Replacement", removed: str) -> str:
     return line
 
 
-def _warn(summary: "ForgetSummary") -> None:
+def _warn(summary: ForgetSummary) -> None:
     for photo in summary.photos:
         if not (photo.was_stored or photo.was_blocked):
             log.warning(

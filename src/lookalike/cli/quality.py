@@ -156,11 +156,11 @@ def duplicates(
     return None
 
 
-def _as_document(result: "Evaluation") -> dict[str, Any]:
+def _as_document(result: Evaluation) -> dict[str, Any]:
     document = asdict(result)
     return document.pop("metrics") | document
 
 
-def _cell(result: "Evaluation", level: str, name: str) -> str:
+def _cell(result: Evaluation, level: str, name: str) -> str:
     low, high = result.intervals[level][name]
     return f"{result.metrics[level][name]:.3f} ({low:.3f} to {high:.3f})"

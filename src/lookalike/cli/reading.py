@@ -120,14 +120,14 @@ def _corners(box: str | None) -> list[float] | None:
         raise UsageError(f"Expected --box to be LEFT,TOP,RIGHT,BOTTOM in pixels, found {box!r}.") from None
 
 
-def print_hits(hits: "list[Hit]") -> None:
+def print_hits(hits: list[Hit]) -> None:
     rows = [{**hit.as_dict(), "score": f"{hit.score:.3f}", "uri": None} for hit in hits]
     filled = [name for name in rows[0] if any(row[name] is not None for row in rows)] if rows else []
     columns = list(dict.fromkeys(["score", "id", *filled]))
     print_table(([row[name] for name in columns] for row in rows), columns)
 
 
-def _draw(path: Path, name: str, address: str | None, hits: "list[Hit]", settings: Settings, inventories: str) -> None:
+def _draw(path: Path, name: str, address: str | None, hits: list[Hit], settings: Settings, inventories: str) -> None:
     from lookalike.catalogue.data_sets import locate
     from lookalike.io.fetch import FetchOptions
     from lookalike.report.pages import write_results

@@ -17,7 +17,7 @@ def schedule(settings: Settings) -> None:
     """Run the nightly reindex, backfills, pruning and rollouts from the settings file, until stopped."""
     from lookalike.schedule import serving
 
-    def report(scheduled: "Scheduled") -> None:
+    def report(scheduled: Scheduled) -> None:
         if settings.json_output:
             print_json(scheduled)
         else:
@@ -27,7 +27,7 @@ def schedule(settings: Settings) -> None:
     serving.schedule(settings, report)
 
 
-def _print_scheduled(scheduled: "Scheduled") -> None:
+def _print_scheduled(scheduled: Scheduled) -> None:
     print_table(scheduled.deployments.items(), ["DEPLOYMENT", "RUNS"])
     say()
     say(f"Other commands reach this Prefect server with PREFECT_API_URL={scheduled.api_url}")

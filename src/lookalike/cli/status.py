@@ -53,7 +53,7 @@ def _parse_span(text: str) -> timedelta:
     return timedelta(seconds=sum(float(count) * _UNITS[unit[0]] for count, unit in re.findall(_SPAN, typed)))
 
 
-def _print_status(found: "Status") -> None:
+def _print_status(found: Status) -> None:
     say(f"{found.store} {'is well' if found.ok else 'needs attention'}.")
     rows = [("Last attempt", _describe(found.last_attempt)), ("Last success", _describe(found.last_success))]
     if live := found.live:
@@ -74,7 +74,7 @@ def _print_status(found: "Status") -> None:
         say(f"  {problem.remedy}")
 
 
-def _describe(run: "RunRecord | None") -> str:
+def _describe(run: RunRecord | None) -> str:
     if run is None:
         return "none on record"
     outcome = f"running on {run.hostname}" if run.outcome == "running" else run.outcome

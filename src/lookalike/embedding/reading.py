@@ -6,17 +6,15 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import count
 from queue import Empty, PriorityQueue
-from typing import Generic, TypeVar
 
 from lookalike.io.fetch import Fetched, Fetcher, FetchError, ReadAhead
 from lookalike.io.locations import is_local
 from lookalike.io.packed import place_of
 
-T = TypeVar("T")
 Result = Fetched | FetchError
 
 
-class Reads(Generic[T]):
+class Reads[T]:
     """Used by one thread. Its length is the number of rows that have been added and not taken.
 
     Each remote file is a request of its own. Local files and the images inside data files are read in their order.

@@ -51,7 +51,7 @@ def find_photos(store: Store, present: Sequence[Version], request: Request) -> l
     for location in map(absolute, request.images):
         try:
             photos.append(Photo(public_uri(location), content_hash(storage.read_bytes(location)), []))
-        except (FileNotFoundError, IsADirectoryError):
+        except FileNotFoundError, IsADirectoryError:
             raise UsageError(f"Expected an image at {public_uri(location)}, but found no file.") from None
     return photos
 

@@ -1,7 +1,7 @@
 """The rows of a version's tables that go by a name, whichever release wrote them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -11,7 +11,6 @@ from lookalike.io import tables
 from lookalike.io.locations import redact
 from lookalike.progress import log
 
-T = TypeVar("T")
 Row = dict[str, Any]
 Wanted = Mapping[str, Sequence[str]]
 """Values by column. A row needs only one of them, and a column that the table lacks is passed over."""
@@ -52,7 +51,7 @@ def values_like(location: str, columns: list[str], text: str) -> list[str]:
     return _scan(location, read)
 
 
-def _scan(location: str, read: Callable[[pq.ParquetFile], T]) -> T:
+def _scan[T](location: str, read: Callable[[pq.ParquetFile], T]) -> T:
     try:
         return tables.scan(location, read)
     except tables.UNREADABLE:

@@ -10,14 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
 import faiss
 
 from lookalike.io.threads import DaemonThreads
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _door = threading.RLock()
 """Held during a fork, so that no search starts."""
@@ -26,7 +22,7 @@ _stand_ins: dict[int, DaemonThreads] = {}
 """In a forked process: the thread that came through the fork, and the new one that searches for it."""
 
 
-def fork_safe(search: Callable[P, T]) -> Callable[P, T]:
+def fork_safe[**P, T](search: Callable[P, T]) -> Callable[P, T]:
     @wraps(search)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         thread = threading.get_ident()
@@ -44,7 +40,7 @@ def fork_safe(search: Callable[P, T]) -> Callable[P, T]:
     return guarded
 
 
-def _hand_over(stand_in: DaemonThreads, search: Callable[[], T]) -> T:
+def _hand_over[T](stand_in: DaemonThreads, search: Callable[[], T]) -> T:
     team = faiss.omp_get_max_threads()  # Each thread has its own setting, and the caller's is the one that counts.
 
     def run() -> T:

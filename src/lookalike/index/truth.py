@@ -96,7 +96,7 @@ class Truth:
     def recall(self, reader: IndexReader, keys: NDArray[np.uint64]) -> float:
         """Recall@10. A query counts neither itself nor its copies, and a row that ties with the tenth is a hit."""
         # A search must return a query's copies before anything else, which is too much to ask for a placeholder.
-        truth = self[self.own_rows <= max(MOST_COPIES, self.own_rows.min())]
+        truth = self[self.own_rows <= max(MOST_COPIES, int(self.own_rows.min()))]
         if not (wanted := np.minimum(_K, len(keys) - truth.own_rows).sum()):
             return 1.0
         spare = 2 ** np.ceil(np.log2(truth.own_rows)).astype(int)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from email.utils import parsedate
 from functools import cached_property, partial
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from lookalike.errors import LookalikeError
 from lookalike.io import packed, s3
@@ -26,7 +26,6 @@ from lookalike.io.threads import DaemonThreads
 if TYPE_CHECKING:
     from lookalike.io.row_groups import RowGroups
 
-T = TypeVar("T")
 DEFAULT_MAX_BYTES = 256 * 2**20
 _IN_FLIGHT = 64
 _READ_AHEAD = 4 * _IN_FLIGHT
@@ -77,7 +76,7 @@ class ReadAhead:
     def most(self) -> float:
         return min(_READ_AHEAD, max(_READ_AHEAD_BYTES / self._typical_bytes, 2))
 
-    def result(self, read: Future[T]) -> T:
+    def result[T](self, read: Future[T]) -> T:
         result = read.result()
         self._typical_bytes += (len(getattr(result, "data", b"")) + 1 - self._typical_bytes) / 16
         return result
@@ -124,7 +123,7 @@ class Fetcher:
         """For each URL and the token of an earlier fetch, whether the content is still the same."""
         return self._in_order((address, partial(self._unchanged, address, token)) for address, token in pairs)
 
-    def _in_order(self, jobs: Iterable[tuple[str, Callable[[], T]]]) -> Iterator[T]:
+    def _in_order[T](self, jobs: Iterable[tuple[str, Callable[[], T]]]) -> Iterator[T]:
         self._leave_parent()
         pending: deque[Future[T]] = deque()
         ahead = ReadAhead()
@@ -169,7 +168,7 @@ class Fetcher:
     def _fetch(self, address: str, patient: bool) -> Fetched | FetchError:
         return self._retried(address, partial(self._try, address), patient)
 
-    def _retried(self, address: str, read: Callable[[], T], patient: bool) -> T | FetchError:
+    def _retried[T](self, address: str, read: Callable[[], T], patient: bool) -> T | FetchError:
         waits = patient and not _is_on_disk(address)
         try:
             return self._outages.patiently(address, read) if waits else self._outages.briefly(read)

@@ -6,13 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from lookalike.io import retry
 from lookalike.io.pacing import Pace
 from lookalike.io.retry import ATTEMPTS, SpentError, ThrottledError, TransientError
 
-T = TypeVar("T")
 _PAGE_ATTEMPTS = 3
 # Enough to outlast the time that many loaders take to find a host's rate.
 _THROTTLED_ATTEMPTS = 16
@@ -49,7 +47,7 @@ class Outages:
         self._hosts: defaultdict[str, _Host] = defaultdict(lambda: _Host(Pace(patience_s)))
         self._waits_for_strangers = True
 
-    def briefly(self, read: Callable[[], T]) -> T:
+    def briefly[T](self, read: Callable[[], T]) -> T:
         """A few tries, with no wait for an outage to end."""
         for failures in range(1, ATTEMPTS):
             try:
@@ -60,7 +58,7 @@ class Outages:
                 retry.back_off(error, failures, self._patience_s)
         return read()
 
-    def patiently(self, address: str, read: Callable[[], T]) -> T:
+    def patiently[T](self, address: str, read: Callable[[], T]) -> T:
         name = retry.host_of(address)
         host = self._hosts[name]
         self._admit(host)
@@ -100,7 +98,7 @@ class Outages:
         host.tried = now
 
     @staticmethod
-    def _ask(host: _Host, read: Callable[[], T]) -> T:
+    def _ask[T](host: _Host, read: Callable[[], T]) -> T:
         if not host.is_lost:
             host.pace.wait()
         began = time.monotonic()

@@ -9,12 +9,10 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from lookalike.errors import UsageError
 from lookalike.io.locations import redact
 
-T = TypeVar("T")
 log = logging.getLogger("lookalike")
 
 PATIENCE_VARIABLE = "LOOKALIKE_PATIENCE_S"
@@ -85,8 +83,7 @@ def announce_wait(host: str, error: Exception, patience_s: float) -> None:
 
 def is_interrupted() -> bool:
     """Whether any thread is unwinding from Ctrl-C. Its cleanup, and the threads that it joins, must not wait."""
-    for handled in sys._current_exceptions().values():
-        error: object = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+    for error in sys._current_exceptions().values():
         while isinstance(error, Exception):
             error = error.__context__
         if isinstance(error, KeyboardInterrupt):
@@ -129,7 +126,7 @@ class Wait:
         back_off(error, self._failures, patience)
 
 
-def retried(location: str, call: Callable[[], T]) -> T:
+def retried[T](location: str, call: Callable[[], T]) -> T:
     """`call`, which must be safe to repeat, tried until it works or `location` has been away for too long."""
     wait = Wait(location)
     while True:

@@ -4,7 +4,7 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -72,14 +72,9 @@ def load(db: Connection, name: str, schema: pa.Schema, batches: Iterable[pa.Tabl
 
 def load_rows(db: Connection, name: str, schema: pa.Schema, rows: Iterable[Sequence[Any]]) -> None:
     """As `load`, from rows of Python's values."""
-    pieces = (pa.record_batch(list(zip(*piece, strict=True)), schema) for piece in _batched(rows, _PIECE_ROWS))
-    tables = (pa.Table.from_batches(some).combine_chunks() for some in _batched(pieces, BATCH_ROWS // _PIECE_ROWS))
+    pieces = (pa.record_batch(list(zip(*piece, strict=True)), schema) for piece in batched(rows, _PIECE_ROWS))
+    tables = (pa.Table.from_batches(some).combine_chunks() for some in batched(pieces, BATCH_ROWS // _PIECE_ROWS))
     load(db, name, schema, tables)
-
-
-def _batched(things: Iterable[Any], count: int) -> Iterator[list[Any]]:
-    left = iter(things)
-    return iter(lambda: list(islice(left, count)), [])
 
 
 def batches(db: Connection, query: str) -> Iterable[pa.RecordBatch]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +12,6 @@ from lookalike.errors import DamagedError
 from lookalike.io import storage
 from lookalike.io.locations import redact
 
-T = TypeVar("T")
 Values = Collection[bytes] | Collection[str]
 
 PARQUET_ERRORS = OSError, ValueError, KeyError, pa.ArrowException
@@ -34,7 +32,7 @@ def read_table(location: str) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(storage.read_bytes(location)), page_checksum_verification=True).read()
 
 
-def scan(location: str, read: Callable[[pq.ParquetFile], T]) -> T:
+def scan[T](location: str, read: Callable[[pq.ParquetFile], T]) -> T:
     """Apply `read` to a table, fetching only what it asks for. An outage is never taken for damage."""
     with suppress(*PARQUET_ERRORS), storage.open_read(location) as stream:
         return read(pq.ParquetFile(stream))

@@ -7,10 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
+from typing import Any
 
 
 def usable_cores() -> int:
@@ -33,7 +30,7 @@ class DaemonThreads:
         self._most = most
         self._idle_s = idle_s
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
+    def submit[T](self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
             self._jobs.put((future, job))
@@ -53,7 +50,7 @@ class DaemonThreads:
                         return
 
     @staticmethod
-    def _run(future: Future[T], job: Callable[[], T]) -> None:
+    def _run[T](future: Future[T], job: Callable[[], T]) -> None:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(job())
@@ -61,7 +58,7 @@ class DaemonThreads:
                 future.set_exception(error)
 
 
-def read_ahead(read: Callable[[T], R], inputs: Iterable[T], depth: int) -> Iterator[R]:
+def read_ahead[T, R](read: Callable[[T], R], inputs: Iterable[T], depth: int) -> Iterator[R]:
     """`map` on threads, holding at most `depth` results that the caller has not taken."""
     with ThreadPoolExecutor(depth) as pool:
         window: deque[Future[R]] = deque()

@@ -47,7 +47,7 @@ _SOURCES = """
 class Ledger:
     """The keys of one backbone's parts, each read once."""
 
-    def __init__(self, books: "Ledgers", backbone: str) -> None:
+    def __init__(self, books: Ledgers, backbone: str) -> None:
         self.workspace, self.snapshot, self._options = books.workspace, books.snapshot, books.options
         self.parts = self.snapshot.store.vectors(backbone)
         self._is_supplied = backbone.startswith(parts.SUPPLIED)

@@ -76,7 +76,7 @@ class EmbedStats:
     def limited_by(self) -> str | None:
         return self.busy_s.most_common(1)[0][0] if self.busy_s else None
 
-    def __add__(self, other: "EmbedStats") -> "EmbedStats":
+    def __add__(self, other: EmbedStats) -> EmbedStats:
         return EmbedStats(
             self.embedded + other.embedded,
             self.attempted + other.attempted,
@@ -120,7 +120,7 @@ def sample_files(pending: Pending) -> list[str]:
     return [file for file in files if is_local(file) and storage.exists(file)]
 
 
-def embed_shard(shard: ImageShard, embedder: "Embedder", advance: Advance | None = None) -> EmbedStats:
+def embed_shard(shard: ImageShard, embedder: Embedder, advance: Advance | None = None) -> EmbedStats:
     """Embed and store a shard's images. Running it twice stores duplicate rows, which readers tolerate."""
     rows = read_table(shard.rows)
     addresses = (rows["uri"] if shard.signed is None else pc.coalesce(shard.signed, rows["uri"])).to_pylist()

@@ -36,13 +36,13 @@ class StoredVectors:
     head_of: ModelInfo | None = None
     """The model whose head is applied to what is stored."""
 
-    def shared(self, work: str) -> "StoredVectors":
+    def shared(self, work: str) -> StoredVectors:
         """The same vectors, readable from any machine that reaches the store."""
         location = join(work, "directory.npy")
         storage.upload(Path(self.directory), location)
         return replace(self, directory=location)
 
-    def without_head(self) -> "StoredVectors":
+    def without_head(self) -> StoredVectors:
         return replace(self, head_of=None, dim=self.head_of.backbone_dim) if self.head_of else self
 
     def keys(self) -> NDArray[np.uint64]:

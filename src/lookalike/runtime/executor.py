@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import cache
 from importlib.util import find_spec
 from itertools import chain, islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from prefect import Task
 from prefect.futures import PrefectFuture
@@ -21,8 +21,6 @@ from lookalike.progress import Advance, log
 from lookalike.runtime.shard_slots import Slots, Stage, slot_count
 from lookalike.runtime.worker import Worker
 from lookalike.settings import Settings
-
-R = TypeVar("R")
 
 _MOST_IN_FLIGHT = 1024
 _WIDEN_EVERY_S = 0.25
@@ -81,7 +79,10 @@ def executor_for(settings: Settings) -> Executor:
     if not settings.ray:
         return InProcess(settings.device)
     if not find_spec("ray"):
-        raise UsageError("--ray needs Ray, which is not installed. In Lookalike's folder, run: pip install '.[ray]'")
+        raise UsageError(
+            "--ray needs Ray, which is not installed. In Lookalike's folder, with Python 3.14 (Ray has no build for "
+            "3.15), run: pip install '.[ray]'"
+        )
     if settings.device.startswith("cuda:"):
         raise UsageError(
             f"Ray gives each worker its GPU, so --device {settings.device} can't choose one. "
@@ -94,7 +95,7 @@ def executor_for(settings: Settings) -> Executor:
     return OnRay(settings.ray, settings.device)
 
 
-def fan_out(
+def fan_out[R](
     executor: Executor,
     task: Task[..., R],
     calls: Iterable[dict[str, Any]],

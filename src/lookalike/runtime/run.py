@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
-from typing import TypeVar
 
 from lookalike.gate.verifying import ImagesChangedError
 from lookalike.history.recording import Recording, job_name, recorded
@@ -17,8 +16,6 @@ from lookalike.settings import Settings
 from lookalike.store.parts import PartGoneError
 from lookalike.store.releases import LostRaceError
 from lookalike.store.store import Store
-
-T = TypeVar("T")
 
 _RACES = 3
 _PARTS_GONE = 50
@@ -47,7 +44,7 @@ class Run:
         self.ledgers.close()
 
 
-def attempt(settings: Settings, name: str, job: Callable[[Run], T]) -> T:
+def attempt[T](settings: Settings, name: str, job: Callable[[Run], T]) -> T:
     """Do `job`, and again while a rival, a damaged part or a changed image overtakes its plan. Vectors carry over.
 
     However it ends, the store has one record of it, under `name`.

@@ -31,7 +31,7 @@ _NO_BLOCK_TYPES = {
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
 }
-_embedded: list["subprocess.Popen[bytes]"] = []
+_embedded: list[subprocess.Popen[bytes]] = []
 """Held so that its pipe stays open until this process ends: Prefect's exit handlers still send it their logs."""
 
 
@@ -87,9 +87,7 @@ def _origin(listener: socket.socket) -> str:
     return f"http://{HOST}:{listener.getsockname()[1]}"
 
 
-def _start(
-    listener: socket.socket, kind: str, meanwhile: Callable[[], None] = lambda: None
-) -> "subprocess.Popen[bytes]":
+def _start(listener: socket.socket, kind: str, meanwhile: Callable[[], None] = lambda: None) -> subprocess.Popen[bytes]:
     """The server, once it answers. The current settings must name it."""
     home = get_current_settings().home
     _bypass_proxies(listener)

@@ -40,7 +40,7 @@ class Worker:
                 gc.collect()
                 torch.cuda.empty_cache()
 
-    def _embedder_for(self, shard: ImageShard) -> "Embedder":
+    def _embedder_for(self, shard: ImageShard) -> Embedder:
         from lookalike.embedding.pipeline import Embedder
 
         wanted = shard.model.backbone, shard.options

@@ -83,7 +83,7 @@ def unit(vector: Any, dim: int) -> NDArray[np.float32]:
         vector = [_off_device(each) for each in vector] if is_list else _off_device(vector)
     try:
         vectors = np.asarray(vector, np.float32)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise UsageError(f"Expected vectors of {dim} numbers, and found {shown(vector)}.") from None
     if vectors.ndim > 2 or vectors.shape[-1:] != (dim,):
         raise UsageError(f"Expected vectors of {dim} numbers, and found the shape {vectors.shape}.")

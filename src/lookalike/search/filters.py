@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,6 @@ from lookalike.index.subset import Subset
 from lookalike.search.arguments import as_text, shown
 from lookalike.search.conditions import RANGES, Condition, conditions_of
 from lookalike.store.item_table import Encoded, ItemTable
-
-T = TypeVar("T")
 
 _REMEMBERED_BYTES = 128 * 2**20
 _VALUE_BYTES = 100
@@ -50,7 +48,7 @@ class Filters:
         subset = self._remembered(conditions, conditions, lambda: self._subset(conditions))
         return self._index if subset.count == self._index.count else subset
 
-    def _remembered(self, key: Hashable, conditions: tuple[Condition, ...], make: Callable[[], T]) -> T:
+    def _remembered[T](self, key: Hashable, conditions: tuple[Condition, ...], make: Callable[[], T]) -> T:
         with self._lock, suppress(KeyError):
             return self._recent[key][0]
         made: Any = make()

@@ -57,7 +57,7 @@ def photo_queries(image: Any, box: Any) -> tuple[list[Photo], bool]:
     return [Photo(each, _box(plain(its_box))) for each, its_box in zip(images, given, strict=True)], False
 
 
-def embed_photos(encoder: "Encoder", photos: list[Photo]) -> NDArray[np.float32]:
+def embed_photos(encoder: Encoder, photos: list[Photo]) -> NDArray[np.float32]:
     step = _CROPS_AT_ONCE if any(photo.box for photo in photos) else _AT_ONCE
     loader = _Loader()
     try:

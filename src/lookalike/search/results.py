@@ -43,8 +43,8 @@ class Results(Sequence[list[Hit]]):
     @overload
     def __getitem__(self, query: int) -> list[Hit]: ...
     @overload
-    def __getitem__(self, query: slice) -> "Results": ...
-    def __getitem__(self, query: int | slice) -> "list[Hit] | Results":
+    def __getitem__(self, query: slice) -> Results: ...
+    def __getitem__(self, query: int | slice) -> list[Hit] | Results:
         if isinstance(query, slice):
             return Results(self.scores[query], self.rows[query], self._table)
         return next(hit_lists(self.scores[query][None], self.rows[query][None], self._table))

@@ -76,7 +76,7 @@ class Searcher:
         return self.folder / MODEL_FOLDER
 
     @cached_property
-    def encoder(self) -> "Encoder":
+    def encoder(self) -> Encoder:
         folder = self.model_folder
         from lookalike.model.encoder import Encoder
 

@@ -34,7 +34,7 @@ def load_decoders() -> None:
         open_header(b"\0\0\0\0ftyp", MAX_PIXELS)
 
 
-def decode_if_ordinary(encoder: "Encoder", data: bytes, box: Any) -> "Tensor | None":
+def decode_if_ordinary(encoder: Encoder, data: bytes, box: Any) -> Tensor | None:
     """The model's input, or None for a photo that takes much memory or time, and is left for `decode`."""
     with suppress(_OutOfSteps), _within_steps(_ORDINARY_STEPS):
         if _is_ordinary(data, is_reduced=box is None):
@@ -42,13 +42,13 @@ def decode_if_ordinary(encoder: "Encoder", data: bytes, box: Any) -> "Tensor | N
     return None
 
 
-def decode(encoder: "Encoder", data: bytes, box: Any) -> "Tensor":
+def decode(encoder: Encoder, data: bytes, box: Any) -> Tensor:
     with suppress(_OutOfSteps), _within_steps(_MAX_STEPS):
         return _pixels(encoder, data, box)
     raise ImageError("damaged image: it is in too many pieces")
 
 
-def _pixels(encoder: "Encoder", data: bytes, box: Any) -> "Tensor":
+def _pixels(encoder: Encoder, data: bytes, box: Any) -> Tensor:
     at_least = None if box else encoder.info.preprocessing.least_decoded
     return encoder.pixels(load_photo(open_image(data, at_least=at_least, max_pixels=MAX_PIXELS), box))
 

@@ -3,11 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import HTTPException
-
-T = TypeVar("T")
 
 
 def busy() -> HTTPException:
@@ -20,7 +18,7 @@ class Lane:
     def __init__(self, name: str, threads: int, most_jobs: int) -> None:
         self._pool, self._room = ThreadPoolExecutor(threads, name), most_jobs
 
-    async def run(self, job: Callable[..., T], *arguments: Any) -> T:
+    async def run[T](self, job: Callable[..., T], *arguments: Any) -> T:
         if not self._room:
             raise busy()
         self._room -= 1

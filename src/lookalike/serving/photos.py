@@ -23,9 +23,9 @@ PHOTOS_A_CORE = 32
 
 @dataclass(frozen=True)
 class _Decoded:
-    encoder: "Encoder"
-    pixels: "Tensor"
-    vector: "asyncio.Future[NDArray[np.float32]]"
+    encoder: Encoder
+    pixels: Tensor
+    vector: asyncio.Future[NDArray[np.float32]]
 
 
 class Photos:
@@ -49,7 +49,7 @@ class Photos:
         self._in_flight = 0
         load_decoders()
 
-    async def embed(self, encoder: "Encoder", data: bytes, box: Any) -> NDArray[np.float32]:
+    async def embed(self, encoder: Encoder, data: bytes, box: Any) -> NDArray[np.float32]:
         if self._in_flight >= self._most:
             raise busy()
         self._in_flight += 1
@@ -85,7 +85,7 @@ class Photos:
             running = threads.submit(_forward, encoder, [photo.pixels for photo in batch], cores)
             asyncio.wrap_future(running).add_done_callback(partial(self._deliver, batch, cores))
 
-    def _deliver(self, batch: list[_Decoded], cores: int, done: "asyncio.Future[NDArray[np.float32]]") -> None:
+    def _deliver(self, batch: list[_Decoded], cores: int, done: asyncio.Future[NDArray[np.float32]]) -> None:
         self._idle_cores += cores
         for row, photo in enumerate(batch):
             if photo.vector.cancelled():
@@ -97,7 +97,7 @@ class Photos:
         self._launch()
 
 
-def _forward(encoder: "Encoder", pixels: "list[Tensor]", cores: int) -> NDArray[np.float32]:
+def _forward(encoder: Encoder, pixels: list[Tensor], cores: int) -> NDArray[np.float32]:
     import torch
 
     if torch.get_num_threads() != cores:  # Each thread has its own setting.

@@ -1,7 +1,7 @@
 """From a request's body to a query. Nothing in one is ever taken for a path or a URL."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
 from fastapi import HTTPException
@@ -10,8 +10,6 @@ from pydantic_core import from_json
 from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
-
-M = TypeVar("M", bound=BaseModel)
 
 MAX_K = 1000
 KINDS = "image", "text", "id", "label", "vector"
@@ -78,7 +76,7 @@ def parse_query(content_type: str, body: bytes, query_string: bytes) -> dict[str
     return {name: value for name, value in query.items() if value is not None}
 
 
-def validated(model: type[M], given: dict[str, Any] | bytes) -> M:
+def validated[M: BaseModel](model: type[M], given: dict[str, Any] | bytes) -> M:
     try:
         return model.model_validate_json(given) if isinstance(given, bytes) else model.model_validate(given)
     except ValidationError as error:

@@ -4,7 +4,7 @@ import tomllib
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, get_origin
 
 from pydantic import PrivateAttr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
@@ -25,8 +25,6 @@ from lookalike.settings.run import (
 )
 from lookalike.settings.schedule import ScheduleSettings
 from lookalike.settings.training import TrainingSettings
-
-S = TypeVar("S", bound=Slice)
 
 DEFAULT_FILE = Path("lookalike.toml")
 
@@ -70,7 +68,7 @@ class Settings(
         """The device for this process's own work. A cluster's GPUs are its workers', and a head node may have none."""
         return "auto" if self.device == "cuda" and self.ray not in (None, "local") else self.device
 
-    def only(self, kind: type[S]) -> S:
+    def only[S: Slice](self, kind: type[S]) -> S:
         """One slice, for this process's own work. It holds no other setting, so it may travel to workers."""
         values = {name: self.local_device if name == "device" else getattr(self, name) for name in kind.model_fields}
         return kind(**values)

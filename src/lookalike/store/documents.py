@@ -4,13 +4,11 @@ import hashlib
 import json
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from lookalike.errors import DamagedError
-
-T = TypeVar("T")
 
 
 @cache
@@ -23,7 +21,7 @@ def dump(record: Any) -> bytes:
     return json.dumps(fields | {"checksum": _checksum(fields)}, indent=2).encode() + b"\n"
 
 
-def parse(kind: type[T], document: bytes, what: str, check: Callable[[T], None] | None = None) -> T:
+def parse[T](kind: type[T], document: bytes, what: str, check: Callable[[T], None] | None = None) -> T:
     """`check` raises for a record that is well formed, yet must not be used."""
     try:
         record = _adapter(kind).validate_json(document)  # type: ignore[arg-type]

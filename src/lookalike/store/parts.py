@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import accumulate
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,8 +28,6 @@ from lookalike.store.hashes import HASH_TYPE, Hashes, to_arrow
 from lookalike.store.layout import Layout
 from lookalike.store.masking import masked_part
 from lookalike.store.takedowns import Takedowns
-
-T = TypeVar("T")
 
 GROUP_ROWS = 4096
 PART_ROWS = 65536
@@ -164,7 +161,7 @@ class Parts:
         entries = storage.list_files(self.at())
         return sorted((entry for entry in entries if entry.name.endswith(".parquet")), key=lambda entry: entry.name)
 
-    def read(self, name: str, read: Callable[[pq.ParquetFile], T], *, whole: bool = False) -> T:
+    def read[T](self, name: str, read: Callable[[pq.ParquetFile], T], *, whole: bool = False) -> T:
         """Apply `read` to a part, checking the pages that it reads, or the `whole` file."""
         if not whole:
             with suppress(*PARQUET_ERRORS), storage.open_read(self.at(name)) as file:

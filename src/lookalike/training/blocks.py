@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +71,7 @@ class Blocks:
         hashes, vectors = [], []
         images = self._read(addresses, options)
         with self._cache.open("wb") as file, track("Reading images", len(addresses)) as advance, torch.no_grad():
-            while chunk := list(islice(images, self._chunk)):
+            for chunk in batched(images, self._chunk):
                 pixels = torch.from_numpy(np.stack([square for _, square in chunk])).permute(0, 3, 1, 2)
                 entries = pixels if self._augmenting else self._tokens(pixels.to(self._device)).bfloat16()
                 file.write(entries.cpu().contiguous().view(torch.uint8).numpy().data)

@@ -34,7 +34,7 @@ def guess_products(
     """
     asked = torch.from_numpy(photos)
     places = torch.from_numpy(codes).expand(len(photos), -1)
-    scores = torch.full((len(photos), codes.max() + 1), -1.0)
+    scores = torch.full((len(photos), int(codes.max()) + 1), -1.0)
     scores.scatter_reduce_(1, places, asked @ torch.from_numpy(known).T, "amax")
     both = torch.cat([asked * (1 - _BASE_SHARE) ** 0.5, torch.from_numpy(before) * _BASE_SHARE**0.5], dim=1)
     scores = _with_neighbours(scores, both)

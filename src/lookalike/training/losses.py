@@ -39,9 +39,9 @@ def make_loss(name: LossName, centres: NDArray[np.float32]) -> nn.Module:
     if name == "infonce":
         return losses.SupConLoss(temperature=_TEMPERATURE)
     # The squared distance is 2 - 2 cos, so this scale is the same temperature.
-    loss = losses.ProxyNCALoss(*centres.shape, softmax_scale=1 / (2 * _TEMPERATURE))
+    loss = losses.ProxyNCALoss(len(centres), centres.shape[1], softmax_scale=1 / (2 * _TEMPERATURE))
     # From random proxies, the first steps would pull a good model apart.
-    loss.proxies.data.copy_(torch.from_numpy(centres))
+    loss.weight.data.copy_(torch.from_numpy(centres))
     return loss
 
 

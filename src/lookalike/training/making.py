@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from random import Random
 
@@ -67,7 +67,7 @@ def make_scenes(examples: Examples, seed: int, options: EmbedOptions, folder: Pa
         return paths
 
     with track("Making scenes", sum(count for _, _, count in wanted)) as advance:
-        while batch := list(islice(sources, _AT_ONCE)):
+        for batch in batched(sources, _AT_ONCE):
             for source, paths in zip(batch, read_ahead(make, batch, _THREADS), strict=True):
                 addresses += paths
                 contents += [source.content] * len(paths)

@@ -144,7 +144,7 @@ def _train(
         vectors = learner.forward(rows[batch], random)
         total = loss(vectors, targets[batch].to(learner.device))
         if recipe.hold:
-            held = np.flatnonzero(batch < len(anchors))
+            held = np.flatnonzero(batch < len(anchors)).tolist()
             total = total + recipe.hold * (1 - torch.linalg.vecdot(vectors[held], anchors[batch[held]])).mean()
         return total
 
