@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from lookalike.model.reference import Reference
 from lookalike.model.sources import resolve_model
 from tests.support.models import make_tiny_model
 from tests.support.pictures import cosines, encoded, picture, turned
+from tests.support.servers import QuietHandler
 
 KINDS = {
     "dinov2": {},
@@ -204,6 +206,20 @@ def test_a_hub_model_with_only_pickled_weights_says_where_safetensors_are(tmp_pa
     with pytest.raises(UsageError, match=r"shop/tiny@refs/pr/NUMBER\. Or use laion/CLIP"):
         resolve_model("shop/tiny", None, tmp_path)
     assert resolve_model("shop/tiny@refs/pr/7", None, tmp_path).info.revision == converted
+
+
+def test_a_hub_timeout_that_means_never_still_lets_it_connect(serve, tmp_path):
+    asked = []
+
+    class Empty(QuietHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    script = "import pathlib, lookalike.model.sources as s; s.resolve_model('shop/tiny', None, pathlib.Path())"
+    hub = {"HF_ENDPOINT": serve(handler=Empty), "HF_HUB_OFFLINE": "0", "HF_HUB_ETAG_TIMEOUT": "1500000000"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | hub, capture_output=True)
+    assert "/shop/tiny/resolve/main/config.json" in asked
 
 
 def test_a_cached_hub_model_resolves_offline_to_its_commit_without_torch(tiny_model, tmp_path, monkeypatch):

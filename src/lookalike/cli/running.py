@@ -63,10 +63,18 @@ def _importing() -> Iterator[None]:
     if "lookalike.flows" in sys.modules:
         yield
         return
-    atexit.register(gc.freeze)
+    atexit.register(_leave_quickly)
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _leave_quickly() -> None:
+    gc.freeze()
+    if "triton" in sys.modules:
+        # It would list all that was frozen as leaks, after the last line of Python has run.
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -27,6 +27,7 @@ _PROCESSOR_FILES = (PROCESSOR_FILE, WHOLE_PROCESSOR_FILE)
 _SOURCE_FILES = (*PACKAGED_FILES, *_PROCESSOR_FILES, INFO_FILE)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@(.+))?")
 _CLIP = "laion/CLIP-ViT-B-32-laion2B-s34B-b79K"
+_LONGEST_TIMEOUT_S = 86_400
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,12 @@ def _from_hub(repository: str, revision: str | None) -> tuple[Path, Preprocessin
     Without a connection, the hub's cache answers.
     """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import constants, hf_hub_download, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    # A timeout that is meant as "never" overflows in the hub's HTTP library.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT_S)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_TIMEOUT_S)
     surveyed = None
     try:
         with disable_progress_bars():
