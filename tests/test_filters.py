@@ -119,7 +119,7 @@ def test_a_filter_keeps_these_rows(filters, where, expected):
 @pytest.mark.parametrize(
     ("where", "message"),
     [
-        ({"colour": "red"}, "no column 'colour'. It has: id, label"),
+        ({"colour": "red"}, "no column 'colour'. It has: id, uri, label"),
         ({"score": {"gt": 0.5}}, "no column 'score'"),
         ({"brand": {"lte": 5}}, "A range needs numbers.*'brand' holds words"),
         ({"sku": {"lte": 5}}, "words, such as 'AB-1'"),

@@ -116,5 +116,6 @@ storage.exists("{s3}/a")
 if os.fork():
     os.wait()
 """
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    command = [sys.executable, "-W", "ignore::DeprecationWarning:__main__", "-c", program]  # Of forking with threads.
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "True\n", "")

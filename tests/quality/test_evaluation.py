@@ -26,8 +26,7 @@ def calculator(monkeypatch):
     # Given the chance, it imports this module, which replaces FAISS's methods for the whole process.
     monkeypatch.setitem(sys.modules, "faiss.contrib.torch_utils", None)
     from pytorch_metric_learning.distances import CosineSimilarity
-    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
-    from pytorch_metric_learning.utils.inference import CustomKNN
+    from pytorch_metric_learning.evaluation import AccuracyCalculator, CustomKNN
 
     names = ("precision_at_1", "mean_average_precision_at_r")
     return AccuracyCalculator(

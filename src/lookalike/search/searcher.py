@@ -168,7 +168,7 @@ def _put_own_rows_in(
         if groups is not None and (is_rival := (found >= 0) & (groups[found] == groups[own])).any():
             dropped = int(is_rival.argmax())
         rows[query] = np.append(own, np.delete(found, dropped))
-        scores[query] = np.append(1, np.delete(scores[query], dropped))
+        scores[query] = np.append(np.float32(1), np.delete(scores[query], dropped))
 
 
 def open_source(source: str, version: str | None = None, device: str = "cpu") -> Searcher:
