@@ -153,7 +153,9 @@ def local_run(shop, *options, **popen):
 def test_ray_local_is_private_quiet_and_gives_the_same_index(plain, tmp_path, prefect_home):
     unset = "PREFECT_API_URL", "PREFECT_LOGGING_EXTRA_LOGGERS"
     embedded_server = {name: value for name, value in os.environ.items() if name not in unset}
-    embedded_server["PREFECT_HOME"] = str(prefect_home)
+    embedded_server = {name: value for name, value in embedded_server.items() if not name.startswith("RAY_AUTH")}
+    (home := tmp_path / "home").mkdir()
+    embedded_server |= {"PREFECT_HOME": str(prefect_home), "HOME": str(home)}
     shop, commands, listening, workers = replace(plain, store=str(tmp_path / "store")), set(), set(), {}
     with local_run(shop, "--json", *SHARDS, env=embedded_server) as (run, processes):
         while run.poll() is None:
@@ -176,7 +178,8 @@ def test_ray_local_is_private_quiet_and_gives_the_same_index(plain, tmp_path, pr
     assert len({command for command in commands if "lookalike.runtime.server" in command}) == 1
     addresses = [ipaddress.ip_address(address) for address in listening]
     assert addresses and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
-    assert workers["HOME"] == os.environ["HOME"]
+    assert workers["HOME"] == str(home)
+    assert not (home / ".ray").exists()
     assert not list(Path(shop.store, "runs").rglob("*.*"))
 
 

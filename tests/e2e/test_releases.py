@@ -356,4 +356,5 @@ def test_the_live_model_can_be_rolled_out_with_another_fit(shop):
     cropped = shop.first_night()["model"]
     padded = shop.run("rollout", "--fit", "pad", "--accept", "rollout")
     assert (padded["embedded"], lookalike.open(shop.store).manifest.model.preprocessing.fit) == (60, "pad")
+    assert lookalike.open(shop.store).manifest.model.name == str(shop.model)
     assert shop.reindex("--model", shop.model)["model"] == padded["model"] != cropped

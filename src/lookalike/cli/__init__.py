@@ -20,6 +20,7 @@ from lookalike.cli import (
     similar,
     status,
 )
+from lookalike.cli.options import PlainFlags
 from lookalike.cli.output import printable, start_logging
 from lookalike.cli.unattended import unattended
 from lookalike.errors import LookalikeError, explained
@@ -41,7 +42,7 @@ for panel, commands in {
     "Use": [reading.download, reading.search, similar.similar, serving.serve, exporting.export],
 }.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(unattended(command) if command in _JOBS else command)
+        app.command(cls=PlainFlags, rich_help_panel=panel)(unattended(command) if command in _JOBS else command)
 
 
 def _print_version(asked: bool) -> None:

@@ -22,7 +22,9 @@ _MARKER = ".lookalike-demo"
 @with_settings("index", "device")
 def demo(
     settings: Settings,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the pictures and the store go.")] = Path("demo"),
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the pictures and the store go.")] = Path(
+        "demo"
+    ),
     model: Model = None,
 ) -> None:
     """Draw a small labelled catalogue, reindex it and search it."""

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel, ByteSize
+from typer.core import TyperCommand, TyperOption
 
 from lookalike.settings import DEFAULT_FILE, Settings, load_settings
 
@@ -27,6 +28,17 @@ class Argument:
     """A setting that the command takes by position."""
 
     name: str
+
+
+class PlainFlags(TyperCommand):
+    """Typer's help shows `<bool>` beside a flag, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters = super().get_params(ctx)
+        for parameter in parameters:
+            if isinstance(parameter, TyperOption) and parameter.is_flag:
+                parameter.metavar = ""
+        return parameters
 
 
 def with_settings(*wanted: Argument | str | type[BaseModel]) -> Callable[[Command], Command]:

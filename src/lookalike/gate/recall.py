@@ -75,7 +75,7 @@ def check_rollout(rankings: list[Ranking] | None, level: str, limits: GateSettin
     now, then = paired(level, 1)
     worst = paired_bounds(now, then)[0]
     passed = worst >= -limits.max_rollout_loss
-    value = f"{worst:+.3f}, from {now.mean():.3f} on {len(now):,} queries"
+    value = f"{worst:+.3f}; it scored {now.mean():.3f} on {len(now):,} queries"
     if not passed and now.mean() >= then.mean():
         needed = queries_needed((now & ~then).mean(), (then & ~now).mean(), limits.max_rollout_loss)
         value += ", which are too few" + (f"; about {needed:,} like them would settle it" if needed else "")

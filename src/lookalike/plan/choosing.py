@@ -1,5 +1,7 @@
 """Which model a job uses."""
 
+from dataclasses import replace
+
 from lookalike.errors import UsageError
 from lookalike.io.locations import redact
 from lookalike.io.workspace import Workspace
@@ -42,7 +44,9 @@ def choose_model(
     if info is None or fit not in (None, info.preprocessing.fit):
         source = str(store.models.local_folder(reference)) if info else reference
         resolved = resolve_model(source, fit or settings.fit, workspace.scratch())
-        folder, info = resolved.folder, resolved.info
+        # A stored model keeps its name under another fit, where the path of its copy would say nothing.
+        info = replace(resolved.info, name=info.name, revision=info.revision) if info else resolved.info
+        folder = resolved.folder
         if live and not (fit or settings.fit) and info.preprocessing.fit == "crop" != live.preprocessing.fit:
             # Naming the live model again, without its --fit, still means the live model.
             same_fit = resolve_model(source, live.preprocessing.fit, workspace.scratch()).info

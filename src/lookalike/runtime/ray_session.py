@@ -2,12 +2,14 @@
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,6 +23,7 @@ from lookalike.io import janitor
 LOCAL = "local"
 _CONNECT_TIMEOUT_S = 10
 _JOIN_TRIES = 4
+_PRIVATE_TOKEN = secrets.token_hex(32)  # One for the process, since Ray remembers the first that it reads.
 
 
 @contextmanager
@@ -78,6 +81,8 @@ def _kept_off_the_network() -> Iterator[None]:
     from ray._private.node import Node
 
     variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    if not _has_token():  # Ray would write one into the home folder, which may be read-only.
+        variables["RAY_AUTH_TOKEN"] = _PRIVATE_TOKEN
     before = {name: os.environ[name] for name in variables if name in os.environ}
     enable_cluster, start_api_server = ray_constants.ENABLE_RAY_CLUSTER, Node.start_api_server
     try:
@@ -93,6 +98,11 @@ def _kept_off_the_network() -> Iterator[None]:
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
+
+
+def _has_token() -> bool:
+    named = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    return bool(named) or (Path.home() / ".ray" / "auth_token").exists()
 
 
 def _agents() -> Iterator[int]:
