@@ -105,8 +105,9 @@ class Peers:
         import openvino
 
         example = self._processed(0)[None]
-        with warnings.catch_warnings(action="ignore"):  # Of tracing, which the cosine below checks.
-            converted = openvino.convert_model(Pooled(self.model), example_input=example, input=list(example.shape))
+        with warnings.catch_warnings(action="ignore"):  # Of exporting, which the cosine below checks.
+            exported = torch.export.export(Pooled(self.model), (example,))
+            converted = openvino.convert_model(exported, input=list(example.shape))
         compiled = openvino.Core().compile_model(converted, "CPU", {"PERFORMANCE_HINT": "THROUGHPUT"})
         cosine = torch.cosine_similarity(torch.from_numpy(compiled(example.numpy())[0]), self._fp32(example)).item()
         precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
