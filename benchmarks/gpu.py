@@ -50,6 +50,7 @@ ROWS = {
         [f"tests/embedding/test_{name}.py" for name in ("jpeg_lane", "models", "reference")],
         "on_cuda or kernel_matches or vectors_match or real_model",
     ),
+    "every-family-tests": tests(["tests/embedding/test_cuda.py"], "cuda"),
     "lookalike-no-nvjpeg": measure("product", "model", "small", "no-nvjpeg"),
     "peer-dataloader-fp16": peer("peer-dataloader-fp16"),
     "spot-checks": measure("spot_check_cost"),
