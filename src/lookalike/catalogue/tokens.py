@@ -6,7 +6,7 @@ import stat
 from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import pyarrow as pa
 
@@ -77,7 +77,8 @@ def look_up(db: sql.Connection, addresses: str) -> Iterator[pa.Table]:
 
 def _in_bucket(addresses: list[str]) -> list[Found]:
     """These sorted addresses, from the folder that they share or, where a role may not list that, those below it."""
-    prefix = os.path.commonprefix(addresses).rpartition("/")[0] + "/"  # noqa: RUF071
+    levels = zip(*(address.split("/")[:-1] for address in addresses), strict=False)
+    prefix = "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
     try:
         return _in_pages(prefix, addresses)
     except PermissionError:
