@@ -24,6 +24,13 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+def _obstore() -> Any:
+    """The whole package. Threads that each began by importing another part of it could deadlock."""
+    import obstore
+
+    return obstore
+
+
 def is_plain_key(key: str) -> bool:
     """Whether obstore can read this key in this process."""
     return _obstore_works and key.isprintable() and {"", ".", ".."}.isdisjoint(key.split("/"))
@@ -75,22 +82,19 @@ class Bulk:
         if not self.reaches(bucket) or not is_plain_key(key):
             return None
         from botocore.exceptions import BotoCoreError
-        from obstore.exceptions import BaseError
 
         try:
             return call(self._store(bucket, 30, 120))
-        except (BaseError, BotoCoreError, OSError, ValueError):
+        except (_obstore().exceptions.BaseError, BotoCoreError, OSError, ValueError):
             return None
 
     def read(self, bucket: str, key: str, max_bytes: int, timeout_s: float, within_s: float) -> bytes:
-        from obstore.exceptions import BaseError
-
         try:
             result = self._store(bucket, timeout_s, within_s).get(key)
             if result.meta["size"] > max_bytes:
                 raise TooLargeError(max_bytes)
             return result.bytes().to_bytes()
-        except (FileNotFoundError, BaseError) as error:
+        except (FileNotFoundError, _obstore().exceptions.BaseError) as error:
             raise from_obstore(error) from None
 
     def _store(self, bucket: str, timeout_s: float, within_s: float) -> Any:
@@ -100,15 +104,13 @@ class Bulk:
             return self._stores[key]
 
     def _new_store(self, bucket: str, timeout_s: float, within_s: float) -> Any:
-        from obstore.store import S3Store
-
         wait = timedelta(seconds=timeout_s)
         whole = timedelta(seconds=within_s)
         options: Any = {"allow_http": True, "connect_timeout": wait, "read_timeout": wait, "timeout": whole}
         if ca_bundle := self._fs.session.get_config_variable("ca_bundle"):
             options["root_certificate"] = Path(ca_bundle).read_bytes()
         provider: Any = self._fresh_credentials
-        return S3Store(
+        return _obstore().store.S3Store(
             bucket,
             client_options=options,
             retry_config={"max_retries": 0},
