@@ -151,9 +151,8 @@ def local_run(shop, *options, **popen):
 
 
 def test_ray_local_is_private_quiet_and_gives_the_same_index(plain, tmp_path, prefect_home):
-    unset = "PREFECT_API_URL", "PREFECT_LOGGING_EXTRA_LOGGERS"
-    embedded_server = {name: value for name, value in os.environ.items() if name not in unset}
-    embedded_server = {name: value for name, value in embedded_server.items() if not name.startswith("RAY_AUTH")}
+    unset = "PREFECT_API_URL", "PREFECT_LOGGING_EXTRA_LOGGERS", "RAY_AUTH"
+    embedded_server = {name: value for name, value in os.environ.items() if not name.startswith(unset)}
     (home := tmp_path / "home").mkdir()
     embedded_server |= {"PREFECT_HOME": str(prefect_home), "HOME": str(home)}
     shop, commands, listening, workers = replace(plain, store=str(tmp_path / "store")), set(), set(), {}

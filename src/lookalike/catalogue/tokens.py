@@ -6,7 +6,7 @@ import stat
 from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, takewhile
+from itertools import groupby
 
 import pyarrow as pa
 
@@ -77,8 +77,9 @@ def look_up(db: sql.Connection, addresses: str) -> Iterator[pa.Table]:
 
 def _in_bucket(addresses: list[str]) -> list[Found]:
     """These sorted addresses, from the folder that they share or, where a role may not list that, those below it."""
-    levels = zip(*(address.split("/")[:-1] for address in addresses), strict=False)
-    prefix = "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
+    prefix = addresses[0].rpartition("/")[0] + "/"
+    while not addresses[-1].startswith(prefix):
+        prefix = prefix[:-1].rpartition("/")[0] + "/"
     try:
         return _in_pages(prefix, addresses)
     except PermissionError:

@@ -58,6 +58,7 @@ def _resize_row(table, out, SIDE: tl.constexpr, BLOCK: tl.constexpr, SUPPORT: tl
     blur_y, blur_x = tl.maximum(scale_y, 1.0), tl.maximum(scale_x, 1.0)
     xs = tl.arange(0, BLOCK)
     resized_y, resized_x = y + tl.load(row + 8), xs + tl.load(row + 9)
+    # Triton's interpreter gives a mask the wrong type if a scalar comparison is part of it.
     columns = tl.where((resized_y >= 0) & (resized_y < resized_h), SIDE, 0)
     shown = (xs < columns) & (resized_x >= 0) & (resized_x < resized_w)
     centre_y, centre_x = (resized_y + 0.5) * scale_y, (resized_x + 0.5) * scale_x
