@@ -177,6 +177,10 @@ def _rehearse(searcher: Searcher, habits: Mapping[tuple[str, str], Any]) -> None
             # It takes over all the same: it may be the version from which a photo was taken down.
             if name not in examples:
                 log.warning("%s will refuse a `%s` that is in use. %s", searcher.manifest.version, name, error)
+    if ("id", "") in habits:
+        searcher.table.id_rows.prepare()
+    if ("label", "") in habits:
+        searcher.products.labels.prepare()
 
 
 def _follow(follower: weakref.ref[Follower], closed: threading.Event, refresh_s: float) -> None:

@@ -80,6 +80,17 @@ def test_a_new_version_is_warm_and_an_unchanged_model_is_not_loaded_again(histor
     index.close()
 
 
+def test_no_query_waits_for_a_new_version_s_ids_or_labels_to_be_hashed(history):
+    with lookalike.open(history.store, refresh=NEVER) as index:
+        [hit] = index.search(history.photo, k=1)
+        index.expect({"id": hit.id, "label": hit.label})
+        history.make_live(history.second)
+        assert index.refresh()
+        index.table.id_rows._scan = index.products.labels._scan = None
+        assert index.search(id=hit.id)[0].id == hit.id
+        assert hit.label not in {each.label for each in index.search(label=hit.label)}
+
+
 def test_a_version_that_refuses_a_filter_in_use_takes_over_with_a_warning(history, monkeypatch):
     warnings = []
     monkeypatch.setattr(following.log, "warning", lambda text, *values: warnings.append(text % values))

@@ -4,8 +4,6 @@ import math
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lookalike.errors import NotFoundError
@@ -16,6 +14,7 @@ from lookalike.index.subset import Subset
 from lookalike.index.vectors import slices, unit
 from lookalike.search.arguments import shown
 from lookalike.store.item_table import ItemTable
+from lookalike.store.text_places import TextPlaces
 
 _ROWS_AT_ONCE = 8192
 
@@ -35,11 +34,13 @@ class Products:
         codes = self._table.codes("label")
         return codes.argsort(kind="stable"), np.append(0, np.bincount(codes).cumsum())
 
-    def numbers(self, labels: list[str]) -> NDArray[np.int64]:
+    @cached_property
+    def labels(self) -> TextPlaces:
         known = self._table.encoded("label").values
-        wanted = pa.array(labels, known.type)
-        places = pc.indices_nonzero(pc.equal(known, wanted[0]) if len(labels) == 1 else pc.is_in(known, wanted))
-        numbers = dict(zip(known.take(places).to_pylist(), places.to_pylist(), strict=True))
+        return TextPlaces(lambda _: known, [0, len(known)])
+
+    def numbers(self, labels: list[str]) -> NDArray[np.int64]:
+        numbers = self.labels.find(labels)
         if missing := [label for label in labels if label not in numbers]:
             raise NotFoundError(f"No item has the label {shown(missing[0])} in this version.")
         return np.array([numbers[label] for label in labels], np.int64)

@@ -4,16 +4,17 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from lookalike.errors import NotFoundError, UsageError
+from lookalike.store.text_places import TextPlaces
 
 _CHUNK_ROWS = 65_536
 _FEW_ROWS = 128
@@ -39,9 +40,10 @@ class ItemTable:
         self._starts: list[int] = np.cumsum([0, *sizes]).tolist()
         self._groups: dict[int, pa.Table] = {}
         self._arrays: dict[int, list[pa.Array | pa.ChunkedArray | None]] = {}
-        self._ids: dict[int, pa.ChunkedArray] = {}
         self._encoded: dict[str, Encoded] = {}
         self._lock = threading.Lock()
+        # A bound method would make a cycle, which keeps the file open after its version has been let go.
+        self.id_rows = TextPlaces(cache(partial(_read_ids, self._file, self._lock)), self._starts)
         self.columns: list[str] = self._file.schema_arrow.names
         self.kept = [name for name in self.columns if name not in (*_OWN, "content_hash")]
         self.shown = [*_OWN, *self.kept]
@@ -82,19 +84,10 @@ class ItemTable:
         return self.encoded(column).codes
 
     def rows_of(self, ids: Sequence[str]) -> NDArray[np.int64]:
-        rows: dict[str, int] = {}
-        wanted = pa.array(set(ids), pa.string())
-        for group, start in enumerate(self._starts[:-1]):
-            with self._lock:
-                if group not in self._ids:
-                    self._ids[group] = self._file.read_row_group(group, ["id"])["id"]
-            found = pc.indices_nonzero(pc.is_in(self._ids[group], wanted))
-            rows.update(
-                zip(self._ids[group].take(found).to_pylist(), found.to_numpy().astype(int) + start, strict=True)
-            )
-            if len(rows) == len(wanted):
-                return np.array([rows[each] for each in ids], np.int64)
-        raise NotFoundError(f"No item has the id {next(each for each in ids if each not in rows)!r} in this version.")
+        rows = self.id_rows.find(ids)
+        if missing := [each for each in ids if each not in rows]:
+            raise NotFoundError(f"No item has the id {missing[0]!r} in this version.")
+        return np.array([rows[each] for each in ids], np.int64)
 
     def _group(self, group: int) -> pa.Table:
         with self._lock:
@@ -113,6 +106,11 @@ def take_rows(table: pa.Table, rows: NDArray[np.int64]) -> pa.Table:
 def value_codes(column: pa.ChunkedArray) -> NDArray[np.int32]:
     """A number for each row, from 0 without gaps. Equal values share one, and each null has its own."""
     return _encode(column).codes
+
+
+def _read_ids(file: pq.ParquetFile, lock: threading.Lock, group: int) -> pa.ChunkedArray:
+    with lock:
+        return file.read_row_group(group, ["id"])["id"]
 
 
 def _quickest(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray | None:
