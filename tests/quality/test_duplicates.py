@@ -1,16 +1,15 @@
 import csv
 import io
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from scipy.sparse.csgraph import connected_components
 
-from lookalike.index.exact import nearest
+from lookalike.index.reader import IndexReader
 from lookalike.index.vectors import unit
 from lookalike.quality import duplicates
-from tests.support.indexes import build_index
+from tests.support.indexes import build_index, exact_reader
 
 
 def find(folder, vectors, threshold, *, labels=None, index="flat", **options):
@@ -20,7 +19,7 @@ def find(folder, vectors, threshold, *, labels=None, index="flat", **options):
     items = pa.table({"id": ids, "uri": ids, "label": labels, "content_hash": [row.tobytes() for row in vectors]})
     exact = unit(vectors.astype(np.float32))
     # An index rounds its vectors, which moves pairs across the threshold. `None` is one that doesn't.
-    reader = SimpleNamespace(search=lambda queries, k: nearest(queries, exact, k), reconstruct=exact.__getitem__)
+    reader = exact_reader(exact)
     if index:
         reader = build_index(folder, vectors, index=index).reader
     return duplicates.find_duplicates(reader, items, threshold, **options), reader
@@ -52,6 +51,27 @@ def test_chains_give_the_groups_that_comparing_every_pair_gives(tmp_path, monkey
     group = connected_components(vectors @ vectors.T >= 0.992)[1]
     expected = {frozenset(np.flatnonzero(group == each)) for each in np.flatnonzero(np.bincount(group) > 1)}
     assert set(groups_of(found)) == expected
+
+
+@pytest.mark.parametrize("index", ["ivf", "fastscan"])
+def test_pairs_that_only_just_count_are_found_in_fewer_lists(tmp_path, monkeypatch, index):
+    search, probed = IndexReader.search, {}
+
+    def watched(reader, queries, k, **options):
+        probed[len(queries)] = options.get("lists")
+        return search(reader, queries, k, **options)
+
+    monkeypatch.setattr(IndexReader, "search", watched)
+    random = np.random.default_rng(0)
+    vectors, aside = unit(random.normal(size=(4000, 32))), random.normal(size=(500, 32))
+    aside = unit(aside - np.vecdot(aside, vectors[:500])[:, None] * vectors[:500])
+    vectors = np.vstack([vectors, vectors[:500] + 0.19 * aside])
+    as_tuned, _ = find(tmp_path / "as-tuned", vectors, 0.98, index=index)
+    assert probed[duplicates._BLOCK] == 0 and as_tuned.groups > 490  # 8-bit codes round a few under the threshold.
+    monkeypatch.setattr(duplicates, "_TRIED_ROWS", 1000)
+    found, reader = find(tmp_path / "fewer", vectors, 0.98, index=index)
+    assert found.table == as_tuned.table
+    assert 0 < probed[duplicates._BLOCK] < reader.probes / 2
 
 
 def test_precision_counts_the_labelled_pairs_inside_groups(tmp_path):

@@ -1,7 +1,5 @@
 """Columns of over 2 GiB, as 34 million items with 64-byte categories have. Here one chunk is repeated to make them."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -12,6 +10,7 @@ from lookalike.quality.evaluation import evaluate
 from lookalike.quality.labels import Side
 from lookalike.store import item_table
 from lookalike.store.item_table import take_rows, value_codes
+from tests.support.indexes import exact_reader
 
 COUNT = 2200
 
@@ -46,8 +45,7 @@ def test_duplicates_are_described_among_over_2_gib_of_labels(labels, vectors):
     ids = [str(row) for row in range(COUNT)]
     hashes = pa.array([name.zfill(16).encode() for name in ids], pa.binary(16))
     items = pa.table({"id": ids, "uri": ids, "label": labels, "content_hash": hashes})
-    index = SimpleNamespace(search=lambda asked, k: nearest(asked, vectors, k), reconstruct=vectors.__getitem__)
-    found = find_duplicates(index, items, 0.98)
+    found = find_duplicates(exact_reader(vectors), items, 0.98)
     assert (found.table["label"].to_pylist(), found.precision) == (["c", "c"], 1)
 
 

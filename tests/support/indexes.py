@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from lookalike.index.build import Previous, fill, held_out_recall, merge, train, tune
+from lookalike.index.exact import nearest
 from lookalike.index.reader import IndexReader
 from lookalike.index.vectors import ArrayVectors
 from lookalike.records.index import IndexInfo
@@ -18,6 +20,13 @@ def clustered(count, dim=32, *, seed=0, world=0):
     rng = np.random.default_rng([seed, 1])
     vectors = centres[np.sort(rng.integers(40, size=count))] + 0.8 * rng.standard_normal((count, dim))
     return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
+
+
+def exact_reader(vectors):
+    """Stands in for an index, and rounds nothing."""
+    return SimpleNamespace(
+        search=lambda queries, k, **_: nearest(queries, vectors, k), reconstruct=vectors.__getitem__, probes=0
+    )
 
 
 @dataclass

@@ -60,20 +60,26 @@ class IndexReader:
         """How many candidates a search holds for each result."""
         return self._info.search.get("k_factor", 1)
 
+    @property
+    def probes(self) -> int:
+        """How many lists of a file a search looks in; 0 where there are none."""
+        return self._info.search.get("nprobe", 0)
+
     @fork_safe
-    def search(self, queries: NDArray[np.float32], k: int, *, copies: int = 0) -> Neighbours:
+    def search(self, queries: NDArray[np.float32], k: int, *, copies: int = 0, lists: int = 0) -> Neighbours:
         """Cosines and rows for unit queries, best first; -inf and -1 where there are fewer than `k`.
 
         `copies` of the `k` are only there to make room for copies of the query, and earn no wider re-ranking.
+        With `lists`, a CPU probes that many in place of `probes`.
         """
         queries = np.ascontiguousarray(queries, np.float32)
         if queries.ndim != 2 or queries.shape[1] != self.dim or k < 1:
             raise UsageError(f"Expected queries of shape (n, {self.dim}) and k ≥ 1, found {queries.shape} and {k}.")
         if not len(queries):
             return nothing(0, k)
-        found = self._search_file(self.files[0], queries, k, copies)
+        found = self._search_file(self.files[0], queries, k, copies, lists)
         for file in self.files[1:]:
-            found = best_of(found, self._search_file(file, queries, k, copies))
+            found = best_of(found, self._search_file(file, queries, k, copies, lists))
         return as_cosines(found)
 
     def reconstruct(self, rows: ArrayLike) -> NDArray[np.float32]:
@@ -127,7 +133,9 @@ class IndexReader:
     def open(self, file: IndexFile) -> faiss.Index:
         return self._mapped.get(file) or map_index(self._folder / file.name)
 
-    def _search_file(self, file: IndexFile, queries: NDArray[np.float32], k: int, copies: int) -> Neighbours:
+    def _search_file(
+        self, file: IndexFile, queries: NDArray[np.float32], k: int, copies: int, lists: int
+    ) -> Neighbours:
         index = self.open(file)
         asked, params = k, None
         if isinstance(index, faiss.IndexRefine):
@@ -142,7 +150,7 @@ class IndexReader:
             with self._gpu.lock:
                 scores, ids = search_index(self._on_gpu[file], queries, asked, params)
         else:
-            scores, ids = search_index(index, queries, asked, params)
+            scores, ids = search_index(index, queries, asked, _probing(index, asked, lists) if lists else params)
         # Tuning and the gate must see what plain FAISS would give.
         last = min(k, file.rows) - 1
         if (k > GATED_K or not self._transient) and -1 in ids[:, last].tolist():
@@ -196,7 +204,11 @@ def _wider_searches(index: faiss.Index, k: int) -> Iterator[faiss.SearchParamete
         nprobe = inverted.nprobe
         while nprobe < inverted.nlist:
             nprobe *= 4
-            params = lists = faiss.SearchParametersIVF(nprobe=nprobe)
-            if isinstance(index, faiss.IndexRefine):
-                params = faiss.IndexRefineSearchParameters(k_factor=_k_factor(index, k), base_index_params=lists)
-            yield params
+            yield _probing(index, k, nprobe)
+
+
+def _probing(index: faiss.Index, k: int, lists: int) -> faiss.SearchParameters:
+    params = faiss.SearchParametersIVF(nprobe=lists)
+    if isinstance(index, faiss.IndexRefine):
+        return faiss.IndexRefineSearchParameters(k_factor=_k_factor(index, k), base_index_params=params)
+    return params

@@ -12,7 +12,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lookalike.index.reader import IndexReader
-from lookalike.index.vectors import slices
+from lookalike.index.vectors import slices, unit
 from lookalike.progress import track
 from lookalike.store.item_table import take_rows, value_codes
 
@@ -21,6 +21,10 @@ Rows = NDArray[np.int64]
 _NEIGHBOURS = (16, 256)
 _BLOCK = 4096
 _SAMPLE = 256
+_TRIED_ROWS = 2048
+_FEWEST_LISTS = 6
+_FOUND_SHARE = 0.999
+"""From one side. A pair is looked for from both."""
 _EDGE_ROWS = 1024
 _PENDING_PAIRS = 2_000_000
 
@@ -47,9 +51,11 @@ def find_duplicates(
     groups = _Groups(rows[content])
     in_crowd = _in_large_crowds(index, rows, threshold)
     crowds, rows = rows[in_crowd], rows[~in_crowd]
+    lists = _enough_lists(index, rows, threshold)
     # An image whose last neighbour is still over the threshold may have more, so it goes on to the next round.
     for k in _NEIGHBOURS:
-        rows = _join_neighbours(index, rows, k, threshold, groups)
+        rows = _join_neighbours(index, rows, k, threshold, groups, lists)
+        lists = 0  # These are few, and their groups may fill several lists.
     crowds = np.concatenate([crowds, rows])
     _join_crowds(index.reconstruct(crowds), crowds, threshold, groups)
     group = groups.settle()
@@ -101,13 +107,38 @@ class _Groups:
         return self._group
 
 
-def _join_neighbours(index: IndexReader, rows: Rows, k: int, threshold: float, groups: _Groups) -> Rows:
+def _enough_lists(index: IndexReader, rows: Rows, threshold: float) -> int:
+    """How many lists to look in for a duplicate, which is far nearer than the neighbours that tuning looked for.
+
+    Sampled rows are each turned towards a neighbour until they are only just their own duplicate, and must be found
+    from there. 0 leaves the index its own settings.
+    """
+    if index.probes <= _FEWEST_LISTS or len(rows) < 4 * _TRIED_ROWS:
+        return 0
+    k, tried = _NEIGHBOURS[0], np.random.default_rng(0).permutation(rows)[:_TRIED_ROWS]
+    own = index.reconstruct(tried)
+    others = index.reconstruct(index.search(own, k)[1][:, -1])
+    aside = unit(others - np.vecdot(others, own)[:, None] * own)
+    turned = threshold * own + math.sqrt(1 - threshold**2) * aside
+
+    def finds(lists: int) -> NDArray[np.bool_]:
+        return (index.search(turned, k, lists=lists)[1] == tried[:, None]).any(axis=1)
+
+    findable, lists = finds(0), _FEWEST_LISTS
+    while lists < index.probes and findable.mean() > 0.5:
+        if finds(lists)[findable].mean() >= _FOUND_SHARE:
+            return lists
+        lists += lists // 2
+    return 0
+
+
+def _join_neighbours(index: IndexReader, rows: Rows, k: int, threshold: float, groups: _Groups, lists: int) -> Rows:
     """Join each row to those of its `k` neighbours that are close enough. Returns the rows for which all were."""
     crowded = np.zeros(len(rows), bool)
     with track("Searching", len(rows)) as advance:
         for start in range(0, len(rows), _BLOCK):
             block = rows[start : start + _BLOCK]
-            scores, found = index.search(index.reconstruct(block), k)
+            scores, found = index.search(index.reconstruct(block), k, lists=lists)
             close = (scores >= threshold) & (found >= 0)
             groups.join(block[close.nonzero()[0]], found[close])
             crowded[start : start + _BLOCK] = close[:, -1]
