@@ -20,13 +20,14 @@ from lookalike.cli import (
     similar,
     status,
 )
-from lookalike.cli.options import PlainFlags
+from lookalike.cli.options import PlainFlags, PlainFlagsGroup
 from lookalike.cli.output import printable, start_logging
 from lookalike.cli.unattended import unattended
 from lookalike.errors import LookalikeError, explained
 from lookalike.io.locations import redact
 
 app = typer.Typer(
+    cls=PlainFlagsGroup,
     help="Embed an image catalogue, and publish a gated, versioned FAISS index of it.",
     no_args_is_help=True,
     add_completion=False,

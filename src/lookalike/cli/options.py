@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel, ByteSize
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from lookalike.settings import DEFAULT_FILE, Settings, load_settings
 
@@ -39,6 +39,10 @@ class PlainFlags(TyperCommand):
             if isinstance(parameter, TyperOption) and parameter.is_flag:
                 parameter.metavar = ""
         return parameters
+
+
+class PlainFlagsGroup(TyperGroup, PlainFlags):
+    """The same for the options before a command."""
 
 
 def with_settings(*wanted: Argument | str | type[BaseModel]) -> Callable[[Command], Command]:
