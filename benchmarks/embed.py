@@ -54,7 +54,7 @@ class Product:
         size = shard_images or min(max(len(files) // 32, 256), 8192)
         self.shards = [list(map(str, files[start : start + size])) for start in range(0, len(files), size)]
         self.busy_s: Counter[str] = Counter()
-        self.vectors = np.empty(0)
+        self.vectors, self.precision = np.empty(0), embedder.precision
 
     def images_per_second(self) -> float:
         started = time.perf_counter()
@@ -71,6 +71,7 @@ class Product:
         rows = parts.new_rows(result.hashes, result.vectors, result.outcomes == Outcome.EMBEDDED, uris=addresses)
         parts.Parts(self.store, self.embedder.info.backbone).write(rows)
         self.busy_s.update(result.busy_s)
+        self.precision = result.precision
         return result.vectors
 
 
@@ -169,9 +170,9 @@ def run(args: argparse.Namespace, scratch: Path) -> None:
             Peers(model.folder, files, device, cores),
         )
         rows = {PRODUCT: product.images_per_second}
-        if embedder.precision == "int8":
-            usual = stack.enter_context(Embedder(model.folder, EmbedOptions(args.device)))
-            rows[f"{PRODUCT}-{usual.precision}"] = Product(usual, files, product.store).images_per_second
+        if not on_gpu and args.precision != "fp32":
+            exact = stack.enter_context(Embedder(model.folder, EmbedOptions(args.device, precision="fp32")))
+            rows[f"{PRODUCT}-fp32"] = Product(exact, files, product.store).images_per_second
         offered = peers.on_gpu() if on_gpu else peers.on_cpu(dtype == torch.bfloat16)
         if missing := set(args.only or ()) - set(offered):
             sys.exit(f"Expected one of the peers {', '.join(offered)}, found {min(missing)}. Is it installed?")
@@ -194,6 +195,7 @@ def run(args: argparse.Namespace, scratch: Path) -> None:
     reference = torch.from_numpy(Reference(model.folder).images([path.read_bytes() for path in checked]))
     cosine = torch.cosine_similarity(torch.from_numpy(product.vectors[: len(reference)]).float(), reference)
     print(f"\ncosine with transformers fp32, {len(cosine)} images: mean {cosine.mean():.5f}, min {cosine.min():.5f}")
+    print(f"the last shard ran in {product.precision}")
     print("busy seconds:", ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in product.busy_s.most_common()))
 
 

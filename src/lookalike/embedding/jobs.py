@@ -78,7 +78,7 @@ class Job:
             self.error = self.error or error
             self._changed.notify()
 
-    def wait(self, on_progress: Callable[[int], None] | None) -> Embedded:
+    def wait(self, on_progress: Callable[[int], None] | None) -> None:
         told = 0
         while told < len(self.addresses):
             with self._changed:
@@ -93,7 +93,6 @@ class Job:
         busy_s = dict(self._busy_s)
         busy_s["decoding"] = max(busy_s["decoding"], busy_s.pop("nvjpeg"))  # The lanes work side by side.
         self.result.busy_s.update(busy_s)
-        return self.result
 
     def _advance(self, count: int) -> None:
         if count:

@@ -21,7 +21,7 @@ class EmbedOptions:
     max_pixels: int = DEFAULT_MAX_PIXELS
     fetch: FetchOptions = field(default_factory=FetchOptions)
     precision: Precision = "auto"
-    """`auto` is fp16 on CUDA, bf16 on a CPU with bf16 units, and fp32 elsewhere."""
+    """`auto` is fp16 on CUDA, bf16 on a CPU with bf16 units, and fp32 elsewhere. See also `int8_trial`."""
     nvjpeg: bool = True
     decode_timeout_s: float = 120
 
@@ -57,4 +57,4 @@ class Embedded:
     device: str
     """Where the model ran: `cpu`, or `cuda (NVIDIA H100 80GB HBM3)`."""
     precision: str
-    """The arithmetic that it ran in: `fp32`, `bf16` or `fp16`."""
+    """The arithmetic that it ran in: `fp32`, `bf16`, `fp16`, or `int8` if any of it may have."""

@@ -13,6 +13,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -23,6 +24,7 @@ import torch
 
 from lookalike.embedding import jpeg_lane
 from lookalike.embedding.exchange import Order, Report, Setup
+from lookalike.embedding.int8_trial import Int8Trial, may_try_int8
 from lookalike.embedding.jobs import Decoded, Job
 from lookalike.embedding.loader_process import LoaderDiedError, LoaderProcess
 from lookalike.embedding.model_stage import ModelStage, batch_size
@@ -32,7 +34,7 @@ from lookalike.embedding.streams import own_stream, pinned, upload
 from lookalike.errors import LookalikeError
 from lookalike.io.packed import runs
 from lookalike.io.threads import usable_cores
-from lookalike.model.forward import device_name, pick_device
+from lookalike.model.forward import device_name, load_forward, pick_device, pick_dtype
 from lookalike.model.identity import folder_info
 from lookalike.model.proof import proven_forward
 
@@ -79,7 +81,13 @@ class Embedder:
             for loader in self._loaders:
                 loader.close()
             raise
-        self._model = ModelStage(forward, self.device, cores)
+        self._trial: Int8Trial | None = None
+        if not on_gpu and options.precision == "auto" and may_try_int8(Path(folder), self.info):
+            dtype = pick_dtype(self.device, "auto")
+            self._trial = Int8Trial(
+                forward, partial(load_forward, Path(folder), self.info, self.device, dtype, int8=True)
+            )
+        self._model = ModelStage(self._trial or forward, self.device, cores)
         self._lane = jpeg_lane.JpegLane(
             self.device, self.info.preprocessing, self._model.queue, self._decode_on_cpu, options.decode_timeout_s
         )
@@ -103,6 +111,7 @@ class Embedder:
         """
         job = Job(addresses, known, self.info.backbone_dim, device_name(self.device), self.precision)
         step = max(1, min(_ORDER_ROWS[self.device.type], -(-len(addresses) // len(self._loaders))))
+        int8_before = self._trial and self._trial.int8_images
         try:
             with self._lock:
                 if self._broken:
@@ -110,9 +119,11 @@ class Embedder:
                 self._jobs.add(job)
                 for rows in runs(addresses, step):
                     self._orders.put((job, job.order(rows)))
-            result = job.wait(on_progress)
+            job.wait(on_progress)
+            if self._trial and self._trial.int8_images != int8_before:
+                job.result = replace(job.result, precision="int8")
             self._spot_check(job)
-            return result
+            return job.result
         except BaseException as error:
             job.fail(error)  # The other threads drop what is left of it.
             raise

@@ -44,7 +44,7 @@ class WorkerSettings(Slice):
     ray: str | None = Field(None, description="Run shards on Ray: `local`, or a cluster's address.")
     loaders: int | None = Field(None, ge=1, description="Loader processes per worker. The default follows the cores.")
     precision: Precision = Field(
-        "auto", description="auto takes 16 bits where the hardware has them. int8 is faster on a CPU, and less exact."
+        "auto", description="auto takes the fastest that holds the tolerance. int8, for a CPU, may not hold it."
     )
     nvjpeg: bool = Field(True, description="Decode plain JPEGs on the GPU as well as on the CPUs.")
     shard_images: int | None = Field(None, ge=1, le=65536, description="Images per shard. The default follows the job.")

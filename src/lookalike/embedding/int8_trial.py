@@ -1,0 +1,92 @@
+"""Moving a CPU to int8 by itself, once that has proved as exact as promised, and faster, on the run's own images."""
+
+import logging
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lookalike.errors import one_line
+from lookalike.model.forward import Forward, is_lean
+from lookalike.records.model import ModelInfo
+
+log = logging.getLogger("lookalike")
+
+WAIT_IMAGES = 64
+"""A run of no more would spend longer on the trial than it saved."""
+TRIAL_IMAGES = 32
+AUDIT_EVERY = 64
+"""In batches."""
+# Stricter than the promised 0.999 and 0.99: decoding a large photo takes its share, and most images go uncompared.
+_LEAST_MEAN, _LEAST_COSINE = 0.9993, 0.997
+_LEAST_GAIN = 1.05
+_WIDEST = 768
+
+
+def may_try_int8(folder: Path, info: ModelInfo) -> bool:
+    """SigLIP loses recall, and has odd bad images that no sample would meet. A large model's two copies take GBs."""
+    return info.family == "dinov2" and info.backbone_dim <= _WIDEST and is_lean(folder, info)
+
+
+class Int8Trial:
+    """A forward pass that threads may share. It gives the floats' vectors for every batch that it runs both ways."""
+
+    def __init__(self, floats: Forward, load_int8: Callable[[], Forward]) -> None:
+        self._floats, self._load_int8 = floats, load_int8
+        self._int8: Forward | None = None
+        self._lock = threading.Lock()
+        self._images = self._batches = self._compared = 0
+        self._cosine_sum = 0.0
+        self._gains: list[float] = []
+        self._has_passed = False
+        self.int8_images = 0
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        with self._lock:
+            begins = self._images <= WAIT_IMAGES < self._images + len(pixels)
+            self._images += len(pixels)
+            self._batches += 1
+            int8, is_trusted = self._int8, self._has_passed and self._batches % AUDIT_EVERY > 0
+            if int8 and is_trusted:
+                self.int8_images += len(pixels)
+        if int8 and is_trusted:
+            return int8(pixels)
+        started = time.thread_time()
+        vectors = self._floats(pixels)
+        floats_s = time.thread_time() - started
+        try:
+            if begins:
+                self._int8 = self._load_int8()
+            elif int8:
+                started = time.thread_time()
+                cosines = torch.linalg.vecdot(int8(pixels), vectors)
+                self._judge(cosines, floats_s / max(time.thread_time() - started, 1e-9))
+        except Exception as error:  # Its operators are private, and not every CPU has them.
+            self._give_up(one_line(error))
+        return vectors
+
+    def _judge(self, cosines: Tensor, gain: float) -> None:
+        with self._lock:
+            self._compared += len(cosines)
+            self._cosine_sum += cosines.sum().item()
+            mean, least = self._cosine_sum / self._compared, cosines.min().item()
+            if not self._has_passed:
+                self._gains.append(gain)
+            if not least >= _LEAST_COSINE:
+                self._give_up(f"an image's cosine with its vector in floats is {least:.4f}")
+            elif self._compared < TRIAL_IMAGES:
+                return
+            elif mean < _LEAST_MEAN:
+                self._give_up(f"the mean cosine with the vectors in floats is {mean:.5f}")
+            elif statistics.median(self._gains) < _LEAST_GAIN:
+                self._give_up("it is no faster on this CPU")
+            else:
+                self._has_passed = True
+
+    def _give_up(self, why: str) -> None:
+        self._int8 = None
+        log.debug("Embedding in floats and not in int8: %s.", why)
