@@ -1,6 +1,6 @@
 """Time the commands and the Python interface on a large catalogue of synthetic vectors, three to a product.
 
-    python benchmarks/commands_large.py --count 1000000 [--folder FOLDER]
+    python benchmarks/commands_large.py --count 1000000 [--near-copies 50000] [--folder FOLDER]
 
 A command's time includes starting Python, and for a job Prefect's temporary server. A call's is the mean of 200, each
 about another item.
@@ -32,22 +32,25 @@ def product(number: int) -> str:
     return f"product-{number // 3}"
 
 
-def write_catalogue(world: World, path: Path, changed: float) -> None:
+def write_catalogue(world: World, path: Path, changed: float, near_copies: int) -> None:
     kinds = {"id": pa.string(), "label": pa.string(), "category": pa.string(), "price": pa.float64()}
     schema = pa.schema(kinds | {"vector": pa.list_(pa.float16(), DIM)})
     with pq.ParquetWriter(path, schema, compression="none", use_dictionary=False) as file:
         for ids, vectors in world.blocks(changed):
+            is_copy = ids < near_copies
+            noise = np.random.default_rng(0).normal(0, 0.002, (is_copy.sum(), DIM))
+            vectors[is_copy] = world.queries(1) + noise
             names = [list(map(name, ids.tolist())) for name in (item, product, lambda n: f"aisle-{n // 3 % 200}")]
             column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), DIM)
             file.write_table(pa.table([*names, ids % 9973 / 100, column], schema=schema))
 
 
-def time_commands(world: World, folder: Path) -> None:
+def time_commands(world: World, folder: Path, near_copies: int) -> None:
     store, catalogue, last = folder / "store", folder / "catalogue.parquet", world.count - 1
     reindex = ("reindex", catalogue, "--store", store, "--keep-columns", "price")
-    write_catalogue(world, catalogue, 0)
+    write_catalogue(world, catalogue, 0, near_copies)
     show({"reindex, first run": cli(*reindex), "reindex, unchanged": cli(*reindex)})
-    write_catalogue(world, catalogue, 0.01)
+    write_catalogue(world, catalogue, 0.01, near_copies)
     show(
         {
             "reindex --dry-run": cli(*reindex, "--dry-run"),
@@ -96,6 +99,7 @@ def time_calls(world: World, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=1_000_000)
+    parser.add_argument("--near-copies", type=int, default=0, help="so many items look alike, as placeholders do")
     parser.add_argument("--folder", type=Path, help="keeps the store; with one there, only the calls are timed")
     options = parser.parse_args()
 
@@ -106,7 +110,7 @@ def main() -> None:
         if not (folder / "store").exists():
             folder.mkdir(parents=True, exist_ok=True)
             call(EMPTY_FLOW)  # Creates Prefect's database.
-            time_commands(world, folder)
+            time_commands(world, folder, options.near_copies)
         time_calls(world, folder)
 
 
