@@ -22,9 +22,10 @@ _NEIGHBOURS = (16, 256)
 _BLOCK = 4096
 _SAMPLE = 256
 _TRIED_ROWS = 2048
-_FEWEST_LISTS = 6
+_FEWEST_LISTS = 4
 _FOUND_SHARE = 0.999
-"""From one side. A pair is looked for from both."""
+_MARGIN = 2
+"""For the densest parts of a catalogue, which a sample says little about."""
 _EDGE_ROWS = 1024
 _PENDING_PAIRS = 2_000_000
 
@@ -113,7 +114,7 @@ def _enough_lists(index: IndexReader, rows: Rows, threshold: float) -> int:
     Sampled rows are each turned towards a neighbour until they are only just their own duplicate, and must be found
     from there. 0 leaves the index its own settings.
     """
-    if index.probes <= _FEWEST_LISTS or len(rows) < 4 * _TRIED_ROWS:
+    if index.probes <= _MARGIN * _FEWEST_LISTS or len(rows) < 4 * _TRIED_ROWS:
         return 0
     k, tried = _NEIGHBOURS[0], np.random.default_rng(0).permutation(rows)[:_TRIED_ROWS]
     own = index.reconstruct(tried)
@@ -125,9 +126,9 @@ def _enough_lists(index: IndexReader, rows: Rows, threshold: float) -> int:
         return (index.search(turned, k, lists=lists)[1] == tried[:, None]).any(axis=1)
 
     findable, lists = finds(0), _FEWEST_LISTS
-    while lists < index.probes and findable.mean() > 0.5:
+    while _MARGIN * lists < index.probes and findable.mean() > 0.5:
         if finds(lists)[findable].mean() >= _FOUND_SHARE:
-            return lists
+            return _MARGIN * lists
         lists += lists // 2
     return 0
 
