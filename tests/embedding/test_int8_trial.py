@@ -55,11 +55,17 @@ def test_it_stays_in_floats_for_good_if_the_trial_fails(trial_of, tried, int8_s)
     assert not any(in_int8(trial_of(int8_s), [0.9999] * (WAIT_IMAGES + 1) + tried + [0.9999] * 500))
 
 
-def test_it_goes_back_to_floats_when_later_images_suit_it_less(trial_of):
+@pytest.mark.parametrize(("later", "most"), [(0.9988, AUDIT_EVERY), (0.996, AUDIT_EVERY), (math.nan, 0)])
+def test_it_goes_back_to_floats_at_the_next_audit_however_long_it_has_done_well(trial_of, later, most):
     trial = trial_of()
-    assert in_int8(trial, [0.9995] * (UNTIL_TRUSTED + 1))[-1]
-    in_int8(trial, [0.996] * AUDIT_EVERY)
+    assert in_int8(trial, [0.9996] * 5000)[-1]
+    assert sum(in_int8(trial, [later] * 500)) <= most
     assert not any(in_int8(trial, [0.9999] * 500))
+
+
+def test_one_poor_image_earns_a_second_look_and_no_more(trial_of):
+    found = in_int8(trial_of(), [0.9996] * (UNTIL_TRUSTED - 1) + [0.9985, 0.9996, 0.9996])
+    assert found[-3:] == [False, False, True]
 
 
 @pytest.mark.parametrize("load", [lambda: 1 / 0, lambda: lambda _: 1 / 0], ids=["loading", "running"])

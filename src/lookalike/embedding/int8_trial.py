@@ -4,6 +4,7 @@ import logging
 import statistics
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -39,22 +40,21 @@ class Int8Trial:
         self._floats, self._load_int8 = floats, load_int8
         self._int8: Forward | None = None
         self._lock = threading.Lock()
-        self._images = self._batches = self._compared = 0
-        self._cosine_sum = 0.0
-        self._gains: list[float] = []
-        self._has_passed = False
+        self._images = self._trusted_batches = 0
+        self._cosines: deque[float] = deque(maxlen=TRIAL_IMAGES)
+        self._gains: deque[float] = deque(maxlen=TRIAL_IMAGES)
         self.int8_images = 0
 
     def __call__(self, pixels: Tensor) -> Tensor:
         with self._lock:
             begins = self._images <= WAIT_IMAGES < self._images + len(pixels)
             self._images += len(pixels)
-            self._batches += 1
-            int8, is_trusted = self._int8, self._has_passed and self._batches % AUDIT_EVERY > 0
-            if int8 and is_trusted:
+            self._trusted_batches -= 1
+            int8, is_trusted = self._int8, self._trusted_batches >= 0
+        if int8 and is_trusted and (vectors := int8(pixels)).isfinite().all():
+            with self._lock:
                 self.int8_images += len(pixels)
-        if int8 and is_trusted:
-            return int8(pixels)
+            return vectors
         started = time.thread_time()
         vectors = self._floats(pixels)
         floats_s = time.thread_time() - started
@@ -70,23 +70,21 @@ class Int8Trial:
         return vectors
 
     def _judge(self, cosines: Tensor, gain: float) -> None:
+        """By the latest images alone, since a catalogue's order often puts one kind of picture after another."""
         with self._lock:
-            self._compared += len(cosines)
-            self._cosine_sum += cosines.sum().item()
-            mean, least = self._cosine_sum / self._compared, cosines.min().item()
-            if not self._has_passed:
-                self._gains.append(gain)
-            if not least >= _LEAST_COSINE:
+            self._cosines.extend(cosines.tolist())
+            self._gains.append(gain)
+            if not (least := cosines.min().item()) >= _LEAST_COSINE:
                 self._give_up(f"an image's cosine with its vector in floats is {least:.4f}")
-            elif self._compared < TRIAL_IMAGES:
+            elif len(self._cosines) < TRIAL_IMAGES:
                 return
-            elif mean < _LEAST_MEAN:
+            elif (mean := statistics.fmean(self._cosines)) < _LEAST_MEAN:
                 self._give_up(f"the mean cosine with the vectors in floats is {mean:.5f}")
             elif statistics.median(self._gains) < _LEAST_GAIN:
                 self._give_up("it is no faster on this CPU")
-            else:
-                self._has_passed = True
+            else:  # After a poor batch, the next is compared too.
+                self._trusted_batches = AUDIT_EVERY - 1 if cosines.mean() >= _LEAST_MEAN else 0
 
     def _give_up(self, why: str) -> None:
         self._int8 = None
-        log.debug("Embedding in floats and not in int8: %s.", why)
+        log.log(logging.INFO if self.int8_images else logging.DEBUG, "Carrying on without int8: %s.", why)
