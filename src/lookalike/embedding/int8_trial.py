@@ -86,5 +86,7 @@ class Int8Trial:
                 self._trusted_batches = AUDIT_EVERY - 1 if cosines.mean() >= _LEAST_MEAN else 0
 
     def _give_up(self, why: str) -> None:
+        # Several threads may each find a reason.
+        level = logging.INFO if self._int8 and self.int8_images else logging.DEBUG
         self._int8 = None
-        log.log(logging.INFO if self.int8_images else logging.DEBUG, "Carrying on without int8: %s.", why)
+        log.log(level, "Carrying on without int8: %s.", why)
