@@ -79,7 +79,7 @@ def test_the_largest_products_do_not_saturate(sign):
 def test_each_family_is_within_the_tolerance_in_any_batch(model, kind, monkeypatch):
     folder = model(kind)
     pixels, expected = pixels_of(folder), Reference(folder).images(FILES)
-    forward = load_forward(folder, folder_info(folder), CPU, torch.float32, int8=True)
+    forward = load_forward(folder, folder_info(folder), CPU, torch.float32, int8=1)
     found = forward(pixels).numpy()
     assert cosines(found, expected).min() > 0.999
     assert cosines(found - found.mean(axis=0), expected - expected.mean(axis=0)).min() > 0.99
@@ -89,7 +89,7 @@ def test_each_family_is_within_the_tolerance_in_any_batch(model, kind, monkeypat
 
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    beside_bf16 = load_forward(folder, folder_info(folder), CPU, torch.bfloat16, int8=True)
+    beside_bf16 = load_forward(folder, folder_info(folder), CPU, torch.bfloat16, int8=1)
     assert cosines(beside_bf16(pixels), expected).min() > 0.999
 
 
@@ -102,7 +102,7 @@ def test_a_worker_records_int8_and_passes_its_spot_checks(package, tmp_path, cap
 
 @pytest.mark.parametrize("cosine", [0.999, 0.5, None])
 def test_int8_that_is_too_rough_or_broken_gives_way_with_a_warning(package, cosine, monkeypatch, caplog):
-    def load(*arguments, int8=False):
+    def load(*arguments, int8=0):
         def rough(pixels):
             true = forward(pixels)
             return cosine * true + (1 - cosine**2) ** 0.5 * F.normalize(1 - true * true.sum(dim=1, keepdim=True))

@@ -8,15 +8,18 @@ import pytest
 import torch
 
 from lookalike.embedding import int8_trial
-from lookalike.embedding.int8_trial import AUDIT_EVERY, TRIAL_IMAGES, WAIT_IMAGES, Int8Trial, may_try_int8
+from lookalike.embedding.int8_trial import AUDIT_EVERY, TRIAL_IMAGES, WAIT_IMAGES, Int8Trial, trial_for
 from lookalike.embedding.options import EmbedOptions
 from lookalike.embedding.pipeline import Embedder
 from lookalike.images.trials import textured
+from lookalike.model import vit
 from lookalike.model.identity import folder_info
 from lookalike.model.reference import Reference
 from tests.support.faults import checking_every_image
+from tests.support.models import make_tiny_model
 from tests.support.pictures import cosines, encoded, write_files
 
+CPU = torch.device("cpu")
 UNTIL_TRUSTED = WAIT_IMAGES + 1 + TRIAL_IMAGES
 
 
@@ -75,10 +78,20 @@ def test_int8_that_is_broken_costs_no_image(load, caplog):
     assert not caplog.text
 
 
-def test_only_a_dinov2_of_modest_size_is_tried(package):
+def test_only_a_known_family_of_modest_size_is_tried_and_only_on_a_cpu(package):
     info = folder_info(package)
-    others = replace(info, family="siglip"), replace(info, backbone_dim=1024)
-    assert [may_try_int8(package, each) for each in (info, *others)] == [True, False, False]
+    assert trial_for(None, package, info, CPU)
+    assert not trial_for(None, package, info, torch.device("cuda"))
+    assert not trial_for(None, package, replace(info, family="clip"), CPU)
+    assert not trial_for(None, package, replace(info, backbone_dim=1024), CPU)
+
+
+@pytest.mark.parametrize(("family", "rounded_blocks"), [("dinov2", 3), ("siglip-tower", 2)])
+def test_siglip_keeps_its_earlier_half_in_floats(tmp_path, monkeypatch, family, rounded_blocks):
+    folder, layers = make_tiny_model(tmp_path, family=family, num_hidden_layers=4), []
+    monkeypatch.setattr(vit, "int8_linear", lambda *arguments: layers.append(arguments))
+    trial_for(None, folder, folder_info(folder), CPU)._load_int8()
+    assert len(layers) == 4 * rounded_blocks
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32"])

@@ -6,13 +6,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lookalike.errors import one_line
-from lookalike.model.forward import Forward, is_lean
+from lookalike.model.forward import Forward, is_lean, load_forward, pick_dtype
 from lookalike.records.model import ModelInfo
 
 log = logging.getLogger("lookalike")
@@ -25,12 +26,10 @@ AUDIT_EVERY = 64
 # Stricter than the promised 0.999 and 0.99: decoding a large photo takes its share, and most images go uncompared.
 _LEAST_MEAN, _LEAST_COSINE = 0.9993, 0.997
 _LEAST_GAIN = 1.05
+_BLOCK_SHARES = {"dinov2": 1, "siglip": 0.5}
+"""Rounding SigLIP's early blocks costs recall, and spoils odd images that no sample would meet."""
 _WIDEST = 768
-
-
-def may_try_int8(folder: Path, info: ModelInfo) -> bool:
-    """SigLIP loses recall, and has odd bad images that no sample would meet. A large model's two copies take GBs."""
-    return info.family == "dinov2" and info.backbone_dim <= _WIDEST and is_lean(folder, info)
+"""A larger model's second copy would take gigabytes."""
 
 
 class Int8Trial:
@@ -90,3 +89,11 @@ class Int8Trial:
         level = logging.INFO if self._int8 and self.int8_images else logging.DEBUG
         self._int8 = None
         log.log(level, "Carrying on without int8: %s.", why)
+
+
+def trial_for(floats: Forward, folder: Path, info: ModelInfo, device: torch.device) -> Int8Trial | None:
+    """Only for the families whose recall and worst images are known to bear it."""
+    share = _BLOCK_SHARES.get(info.family)
+    if not share or device.type != "cpu" or info.backbone_dim > _WIDEST or not is_lean(folder, info):
+        return None
+    return Int8Trial(floats, partial(load_forward, folder, info, device, pick_dtype(device, "auto"), int8=share))

@@ -24,7 +24,7 @@ import torch
 
 from lookalike.embedding import jpeg_lane
 from lookalike.embedding.exchange import Order, Report, Setup
-from lookalike.embedding.int8_trial import Int8Trial, may_try_int8
+from lookalike.embedding.int8_trial import trial_for
 from lookalike.embedding.jobs import Decoded, Job
 from lookalike.embedding.loader_process import LoaderDiedError, LoaderProcess
 from lookalike.embedding.model_stage import ModelStage, batch_size
@@ -34,7 +34,7 @@ from lookalike.embedding.streams import own_stream, pinned, upload
 from lookalike.errors import LookalikeError
 from lookalike.io.packed import runs
 from lookalike.io.threads import usable_cores
-from lookalike.model.forward import device_name, load_forward, pick_device, pick_dtype
+from lookalike.model.forward import device_name, pick_device
 from lookalike.model.identity import folder_info
 from lookalike.model.proof import proven_forward
 
@@ -81,12 +81,7 @@ class Embedder:
             for loader in self._loaders:
                 loader.close()
             raise
-        self._trial: Int8Trial | None = None
-        if not on_gpu and options.precision == "auto" and may_try_int8(Path(folder), self.info):
-            dtype = pick_dtype(self.device, "auto")
-            self._trial = Int8Trial(
-                forward, partial(load_forward, Path(folder), self.info, self.device, dtype, int8=True)
-            )
+        self._trial = trial_for(forward, Path(folder), self.info, self.device) if options.precision == "auto" else None
         self._model = ModelStage(self._trial or forward, self.device, cores)
         self._lane = jpeg_lane.JpegLane(
             self.device, self.info.preprocessing, self._model.queue, self._decode_on_cpu, options.decode_timeout_s

@@ -58,9 +58,9 @@ def load_forward(
     *,
     lean: bool = True,
     private_ops: bool = True,
-    int8: bool = False,
+    int8: float = 0,
 ) -> Forward:
-    """Not yet proven: see `proof.proven_forward`."""
+    """Not yet proven: see `proof.proven_forward`. `int8` is as for `Vit`."""
     model: Forward
     layers = Layers(device, dtype, private_ops)
     if lean and (shape := read_shape(folder, info)):

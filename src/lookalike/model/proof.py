@@ -92,7 +92,7 @@ def _ways(folder: Path, info: ModelInfo, device: torch.device, precision: Precis
     if is_lean(folder, info):
         public = partial(load, private_ops=False)
         slower = [_Way("torch's public operators", each, public) for each in dict.fromkeys([dtype, torch.float32])]
-        int8 = [_Way(fused, dtype, partial(load, int8=True), _LEAST_ROUNDED_COSINE, int8=True)] if wants_int8 else []
+        int8 = [_Way(fused, dtype, partial(load, int8=1), _LEAST_ROUNDED_COSINE, int8=True)] if wants_int8 else []
         return [*int8, _Way(fused, dtype, load), *slower, plainest]
     if wants_int8:
         log.warning("int8 is for DINOv2, DINOv3, CLIP, SigLIP and plain ViT. Carrying on with %s without.", info.name)

@@ -29,7 +29,8 @@ class Block(NamedTuple):
 class Vit:
     """uint8 pixels (n, side, side, 3) to pooled vectors (n, backbone_dim)."""
 
-    def __init__(self, weights: Weights, shape: Shape, info: ModelInfo, layers: Layers, *, int8: bool) -> None:
+    def __init__(self, weights: Weights, shape: Shape, info: ModelInfo, layers: Layers, *, int8: float) -> None:
+        """`int8` is the share of the blocks, counted from the last, that run in 8 bits."""
         self._weights, self._shape, self._layers, self._family = weights, shape, layers, info.family
         # In bf16, rounding a pixel moves it by up to half a level, which shows on a smooth gradient.
         self._precise = replace(layers, dtype=layers.sum_dtype)
@@ -37,9 +38,12 @@ class Vit:
         start = self._start()
         self._stem = self._make_stem(info.preprocessing, start)
         self._rotate = self._make_rotation(shape.rope_theta, *start.shape) if shape.rope_theta else None
-        later = partial(int8_linear, layers, len(start) - self._grid**2) if int8 else layers.linear
+        rounded = partial(int8_linear, layers, len(start) - self._grid**2)
         # The first block picks up detail that is too faint for 8 bits.
-        self._blocks = [self._make_block(f"blocks.{i}", later if i else layers.linear) for i in range(shape.depth)]
+        in_floats = max(1, round((1 - int8) * shape.depth))
+        self._blocks = [
+            self._make_block(f"blocks.{i}", layers.linear if i < in_floats else rounded) for i in range(shape.depth)
+        ]
         self._pool = self._make_pool()
         del self._weights  # It keeps the files open.
 
