@@ -15,6 +15,7 @@ from lookalike.images.trials import textured
 from lookalike.model import vit
 from lookalike.model.identity import folder_info
 from lookalike.model.reference import Reference
+from lookalike.training import learner
 from tests.support.faults import checking_every_image
 from tests.support.models import make_tiny_model
 from tests.support.pictures import cosines, encoded, write_files
@@ -105,3 +106,11 @@ def test_a_worker_says_which_shards_have_int8_and_fp32_means_fp32(package, tmp_p
             last = embedder.embed(addresses)
     assert (first.precision, last.precision) == (embedder.precision, "int8" if precision == "auto" else "fp32")
     assert cosines(last.vectors, Reference(package).images(files)).min() > 0.999
+
+
+def test_what_a_head_trains_on_is_the_same_in_every_run(package, tmp_path, monkeypatch):
+    monkeypatch.setattr(int8_trial, "_LEAST_GAIN", 0)
+    addresses = write_files(tmp_path, [encoded(textured((90, 70), 0, 9), "PNG")]) * 2 * UNTIL_TRUSTED
+    vectors = learner._embedded(package, addresses, EmbedOptions("cpu", 1))[1]
+    with Embedder(package, EmbedOptions("cpu", 1, tries_int8=False)) as embedder:
+        assert (vectors == embedder.embed(addresses).vectors).mean() > 0.99  # A batch's size can move a last bit.

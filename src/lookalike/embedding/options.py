@@ -21,7 +21,9 @@ class EmbedOptions:
     max_pixels: int = DEFAULT_MAX_PIXELS
     fetch: FetchOptions = field(default_factory=FetchOptions)
     precision: Precision = "auto"
-    """`auto` is fp16 on CUDA, bf16 on a CPU with bf16 units, and fp32 elsewhere. See also `int8_trial`."""
+    """`auto` is fp16 on CUDA, bf16 on a CPU with bf16 units, and fp32 elsewhere."""
+    tries_int8: bool = True
+    """Whether `auto` may move to int8 on a CPU. Which images get it differs from run to run."""
     nvjpeg: bool = True
     decode_timeout_s: float = 120
 

@@ -81,7 +81,8 @@ class Embedder:
             for loader in self._loaders:
                 loader.close()
             raise
-        self._trial = trial_for(forward, Path(folder), self.info, self.device) if options.precision == "auto" else None
+        tries_int8 = options.precision == "auto" and options.tries_int8
+        self._trial = trial_for(forward, Path(folder), self.info, self.device) if tries_int8 else None
         self._model = ModelStage(self._trial or forward, self.device, cores)
         self._lane = jpeg_lane.JpegLane(
             self.device, self.info.preprocessing, self._model.queue, self._decode_on_cpu, options.decode_timeout_s

@@ -1,5 +1,6 @@
 """The weights that a run trains: the last blocks, a head, or both, with the images that they are given."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,7 @@ class Learner:
 
 def _embedded(base: Path, addresses: list[str], options: EmbedOptions) -> tuple[Hashes, NDArray[np.float16]]:
     """Past the store, which keeps no vector of a scene or of a shopper's photo."""
-    with Embedder(base, options) as embedder, track("Embedding", len(addresses)) as advance:
+    repeatable = replace(options, tries_int8=False)
+    with Embedder(base, repeatable) as embedder, track("Embedding", len(addresses)) as advance:
         found = embedder.embed(addresses, None, advance)
     return np.where(found.outcomes == Outcome.EMBEDDED, found.hashes, b""), found.vectors
