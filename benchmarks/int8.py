@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from studio import read
 
+from lookalike.embedding.int8_trial import TRIAL_IMAGES, WAIT_IMAGES
 from lookalike.embedding.options import EmbedOptions
 from lookalike.embedding.pipeline import Embedder
 from lookalike.model.head import apply_head, load_head
@@ -31,13 +32,13 @@ def main() -> None:
         folder = resolve_model(options.model, None, Path(scratch)).folder
         for precision in options.precision, "fp32":
             with Embedder(folder, EmbedOptions("cpu", precision=precision)) as embedder:
-                if precision == "auto":  # The trial's own images get floats.
-                    embedder.embed([row["uri"] for row in queries[:128]])
+                if precision == "auto":  # The trial's own images get floats, as do those that pass while int8 loads.
+                    embedder.embed([row["uri"] for row in queries[: WAIT_IMAGES + 2 * TRIAL_IMAGES]])
                 result = embedder.embed([row["uri"] for row in studio + queries])
             vectors[result.precision] = apply_head(load_head(folder), result.vectors)
+            if "int8" not in vectors:
+                sys.exit("int8 failed its trial, or was not tried.")
 
-    if "int8" not in vectors:
-        sys.exit("int8 failed its trial, or was not tried.")
     cosines = np.vecdot(vectors["int8"], vectors["fp32"])
     print(f"{len(cosines)} images; cosine with fp32: mean {cosines.mean():.4f}, least {cosines.min():.4f}")
     # A search embeds its photo in floats, whatever made the catalogue's vectors.
